@@ -1,0 +1,95 @@
+"""Prune the copy to what was asked for, write .env, and say what to do next.
+
+The folder was empty before (the other hook sees to that), so all that is removed here is ours.
+"""
+
+from __future__ import annotations
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+# As JSON, so that a quote in an answer stays text.
+ANSWERS = r"""{{ cookiecutter | tojson }}"""
+
+# What goes when a project does not have that part. The patterns are for Path.glob.
+FILES_OF = {
+    "pytorch": [
+        "workloads/pytorch_*",
+        "runtime/pytorch",
+        "control/frameworks/pytorch.py",
+        "environments/pytorch",
+    ],
+    "tensorflow": [
+        "workloads/tensorflow_*",
+        "runtime/keras",
+        "runtime/launch/tf_config.py",
+        "control/frameworks/tensorflow.py",
+        "environments/tensorflow",
+    ],
+    "template": [
+        "workloads/*_experiment",
+        "runtime/data",
+        "runtime/schedule.py",
+        "runtime/*/callbacks.py",
+        "runtime/*/loader.py",
+        "runtime/*/loop.py",
+        "runtime/*/weights.py",
+        "control/sample_data.py",
+        "control/tasks/data.py",
+        "tests/test_data.py",
+        "tests/test_starters.py",
+        "docs/your-model.md",
+    ],
+    "benchmark": [
+        "workloads/*_benchmark",
+        "runtime/**/benchmark.py",
+        "tests/test_benchmarks.py",
+        "docs/benchmarks.md",
+    ],
+}
+# A template that someone has worked in has these, and Cookiecutter copies them.
+LITTER = ["**/__pycache__", "**/.DS_Store"]
+
+
+def parts_of(project_type: str) -> set[str]:
+    framework, _, kind = project_type.rpartition("_")
+    frameworks = {framework} if framework else {"pytorch", "tensorflow"}
+    return frameworks | ({"template", "benchmark"} if kind == "all" else {kind})
+
+
+def remove(root: Path, patterns: list[str]) -> None:
+    for pattern in patterns:
+        for path in list(root.glob(pattern)):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def use_unix_line_endings(root: Path) -> None:
+    """Git on Windows may have checked the template out with carriage returns."""
+    for path in root.rglob("*.py"):
+        content = path.read_bytes()
+        if b"\r\n" in content:
+            path.write_bytes(content.replace(b"\r\n", b"\n"))
+
+
+def main() -> None:
+    answers, root = json.loads(ANSWERS), Path.cwd()
+    remove(root, LITTER)
+    for part in FILES_OF.keys() - parts_of(answers["type"]):
+        remove(root, FILES_OF[part])
+    use_unix_line_endings(root)
+    (root / ".env").touch(mode=0o600)  # it may come to hold secrets
+    shutil.copyfile(root / ".env.example", root / ".env")
+    steps = f"Your project is ready. Next:\n\n  cd {shlex.quote(str(root))}\n  make demo\n"
+    try:
+        print(steps)
+    except UnicodeEncodeError:  # a Windows console that lacks a letter of the name
+        print(steps.encode("ascii", "backslashreplace").decode())
+
+
+if __name__ == "__main__":
+    main()

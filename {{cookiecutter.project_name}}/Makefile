@@ -1,0 +1,46 @@
+{% import "project.jinja" as project with context -%}
+PYTHON ?= python3
+BIN := .venv/bin
+# For `make demo ARGS="--strategy native"`.
+ARGS ?=
+# uv leaves no bytecode, and without it every command starts slowly.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help install demo test lint
+
+help: ## List these targets
+	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1\t\2/p' Makefile
+
+install: .venv/installed ## Create .venv with `inv`; the first run adds the framework
+
+{% if project.starter -%}
+demo: install ## Train on handwritten digits with 2 workers
+	$(BIN)/inv data.sample --to data/digits
+	$(ON_CPU) $(BIN)/inv {{ project.prefixes[0] }}-experiment.submit.local.images --data data/digits --processes 2 $(ARGS)
+{%- else -%}
+demo: install ## Time a small network with 2 workers
+	$(ON_CPU) $(BIN)/inv {{ project.prefixes[0] }}-benchmark.submit.local.synthetic --processes 2 $(ARGS) -- --model small
+{%- endif %}
+
+test: install ## Run the tests, real training included
+	$(BIN)/inv environments.install
+	$(BIN)/python -m pytest
+
+lint: install ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Two workers need two GPUs, or none.
+ON_CPU = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)),CUDA_VISIBLE_DEVICES=)
+
+.venv/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group control --group dev
+	$(BIN)/inv environments.write
+	@touch $@
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || \
+	  { echo "This needs Python 3.11, 3.12 or 3.13. Name one: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv

@@ -1,0 +1,32 @@
+"""Find and end all the processes of a run.
+
+Launchers start new sessions, and orphans get new parents. So we go by a variable that all inherit.
+"""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+TAG = "DDL_PROCESS_TAG"
+GRACE_SECONDS = 6
+
+
+def tagged(tag: str | None) -> list[psutil.Process]:
+    if tag is None:
+        return []
+    everyone = psutil.process_iter(["environ"], ad_value=None)
+    return [each for each in everyone if (each.info["environ"] or {}).get(TAG) == tag]
+
+
+def end_tagged(tag: str) -> None:
+    for process in tagged(tag):
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    deadline = time.monotonic() + GRACE_SECONDS
+    while (left := tagged(tag)) and time.monotonic() < deadline + GRACE_SECONDS:
+        if time.monotonic() > deadline:
+            for process in left:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        time.sleep(0.1)

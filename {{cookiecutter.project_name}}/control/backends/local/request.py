@@ -1,0 +1,81 @@
+"""From a job to the processes that it takes on this machine."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from control.frameworks import check_strategy, load_framework
+from control.job import Job
+from control.project import ROOT, RUNS
+from control.scripts import Script
+from runtime import machine
+from runtime.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Request:
+    workers: int
+    launcher: list[str]  # starts runtime.launch.worker once for each rank
+    command: list[str]  # which then starts this
+    working_dir: str
+    variables: dict[str, str]
+    secrets: list[str]  # names only
+
+    def worker_variables(self) -> dict[str, str]:
+        return self.variables | {
+            "DDL_COMMAND": json.dumps(self.command),
+            "DDL_WORKING_DIR": self.working_dir,
+            "DDL_SECRETS": json.dumps(self.secrets),
+        }
+
+
+def make_request(job: Job, python: Path, gpus: list[str]) -> Request:
+    if job.node_count != 1:
+        raise Refusal(
+            f"--node-count is {job.node_count}, but a local run has one node. Use --processes "
+            "for more workers."
+        )
+    workers = job.processes or len(gpus) or 1
+    machine.check_gpu_count(workers, len(gpus))
+    framework, run_dir = load_framework(job.framework), RUNS / job.id
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    tunable = {
+        **framework.VARIABLES,
+        "OMP_NUM_THREADS": str(machine.cores_per_worker(workers)),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "PYTHONUNBUFFERED": "1",
+    }
+    variables = {name: os.environ.get(name) or value for name, value in tunable.items()}
+    variables |= job.variables
+    variables |= {
+        "DDL_RUN_DIR": str(run_dir),
+        "DDL_STRATEGY": job.strategy,
+        "DDL_WORLD_SIZE": str(workers),
+        **({"DDL_DATA": job.data} if job.data else {}),
+    }
+
+    if job.script:
+        script = Script.read(Path(job.script))
+        check_strategy(script, framework, job.strategy, workers)
+        entry, working_dir = [*framework.script_runner(script), script.path.name], run_dir / "code"
+        if gpus and not script.imports_any("runtime.options"):
+            variables["DDL_GPU_FOR_EACH_WORKER"] = ",".join(gpus)
+    else:
+        entry, working_dir = ["-m", str(job.module)], ROOT
+
+    if job.strategy == "horovod":
+        launcher = [str(python), "-m", "runtime.launch.horovodrun", "--gloo", "--disable-cache"]
+        launcher += ["-np", str(workers), "-H", f"localhost:{workers}"]
+    else:
+        launcher = framework.native_launcher(str(python), workers)
+    return Request(
+        workers,
+        launcher=[*launcher, sys.executable, "-m", "runtime.launch.worker"],
+        command=[str(python), *entry, *job.arguments],
+        working_dir=str(working_dir),
+        variables=variables,
+        secrets=list(job.secrets),
+    )

@@ -1,0 +1,54 @@
+"""What all tasks share: errors without a traceback, exit statuses, and reading flags."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import invoke
+
+from runtime.errors import KnownError, Refusal
+
+
+def task(**options: Any) -> Callable[[Callable[..., None]], invoke.Task[Any]]:
+    """Invoke's decorator, for a task that raises our errors."""
+
+    def decorate(body: Callable[..., None]) -> invoke.Task[Any]:
+        @functools.wraps(body)
+        def explained(*args: Any, **kwargs: Any) -> None:
+            try:
+                body(*args, **kwargs)
+            except KnownError as error:
+                raise invoke.Exit(f"Error: {error}", error.exit_status) from None
+            except BrokenPipeError:  # as under `| head`
+                raise invoke.Exit(code=1) from None
+            except OSError as error:  # a full disk, or a folder that is not ours
+                raise invoke.Exit(f"Error: {error}", Refusal.exit_status) from None
+
+        return invoke.Task(explained, auto_shortflags=False, **options)
+
+    return decorate
+
+
+def say(message: str) -> None:
+    """Stdout is kept for results, so that --json and --dry-run can be piped."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def script_arguments() -> list[str]:
+    """What follows `--`. Invoke's own `remainder` would lose the quoting."""
+    return sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+
+
+def count(flag: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise Refusal(f"{flag} is {text!r}; it must be a whole number from 1 up.")
+    return int(text)
+
+
+def choice(flag: str, text: str, allowed: list[str] | tuple[str, ...]) -> str:
+    if text not in allowed:
+        raise Refusal(f"{flag} is {text!r}; in this project it must be {' or '.join(allowed)}.")
+    return text

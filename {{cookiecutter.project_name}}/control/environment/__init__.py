@@ -1,0 +1,1 @@
+"""The packages that training needs: their pins, and installing them."""

@@ -1,0 +1,73 @@
+"""The one list of pins, in pyproject.toml, and the conda files that follow from it."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from control.frameworks import FRAMEWORKS
+from control.project import ENVIRONMENTS, ROOT
+from runtime.errors import Refusal
+
+
+def _read_project() -> dict[str, Any]:
+    try:
+        return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8-sig"))
+    except tomllib.TOMLDecodeError as error:
+        raise Refusal(f"pyproject.toml cannot be read: {error}") from error
+
+
+def requirements(*groups: str) -> list[str]:
+    """The pins of these dependency groups, and of those that they include."""
+    defined = _read_project().get("dependency-groups", {})
+    pins: list[str] = []
+    for group in groups:
+        if group not in defined:
+            raise Refusal(f"pyproject.toml has no dependency group {group!r}. Put it back.")
+        for entry in defined[group]:
+            pins += [entry] if isinstance(entry, str) else requirements(entry["include-group"])
+    return list(dict.fromkeys(pins))
+
+
+def training_group(framework: str, gpu: bool) -> str:
+    return f"{framework}-gpu" if gpu else framework
+
+
+def render_conda_file(framework: str, gpu: bool) -> str:
+    conda = _read_project()["tool"]["conda"]
+    packages = conda["packages"] + (conda[f"{framework}-gpu"] if gpu else [])
+    pins = requirements(training_group(framework, gpu), "horovod")
+    lines = [
+        "# Written from pyproject.toml by `inv environments.write`; make changes there.",
+        "# For Horovod, activate this environment and run:",
+        f"#   python environments/build_horovod.py{' --gpu' if gpu else ''}",
+        f"name: {framework}-{'gpu' if gpu else 'cpu'}",
+        "channels:",
+        "  - conda-forge",
+        "dependencies:",
+        *(f"  - {json.dumps(package)}" for package in packages),
+        "  - pip:",
+        *(f"      - {json.dumps(pin)}" for pin in pins),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def stale_conda_files() -> dict[Path, str]:
+    """Those that differ from the pins, each with the text that it should have."""
+    wanted = {
+        ENVIRONMENTS / framework / f"environment_{device}.yml": render_conda_file(framework, gpu)
+        for framework in FRAMEWORKS
+        for device, gpu in (("cpu", False), ("gpu", True))
+    }
+    return {
+        path: text
+        for path, text in wanted.items()
+        if not path.exists() or path.read_text(encoding="utf-8") != text
+    }
+
+
+def write_conda_files() -> list[Path]:
+    stale = stale_conda_files()
+    for path, text in stale.items():
+        path.write_text(text, encoding="utf-8")
+    return list(stale)

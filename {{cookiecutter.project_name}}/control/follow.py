@@ -1,0 +1,68 @@
+"""Show a run as it goes: one rank's log, with one progress bar below it."""
+
+import codecs
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from control.runs import current_record
+from runtime.run_folder import ENDED, RunFolder
+
+
+class Tail:
+    """Reads what has been added to a file, which need not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.position, self.unfinished = path, 0, ""
+        self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def text(self) -> str:
+        if not self.path.exists():
+            return ""
+        with self.path.open("rb") as file:
+            file.seek(self.position)
+            added = file.read()
+        self.position += len(added)
+        return self.decoder.decode(added)
+
+    def whole_lines(self) -> list[str]:
+        *lines, self.unfinished = (self.unfinished + self.text()).split("\n")
+        return lines
+
+
+def follow(run: RunFolder, stream: TextIO, rank: int = 0) -> None:
+    """Returns when the run has ended."""
+    log, metrics = Tail(run.log_file(rank)), Tail(run.metrics_file)
+    bar: tqdm[Any] | None = None
+    try:
+        while True:
+            record = current_record(run)
+            if bar is None and "plan" in record and sys.stderr.isatty():
+                bar = tqdm(total=record["plan"]["last_step"], unit="step", leave=False)
+            if bar is None:  # a script may be drawing a bar of its own
+                print(log.text(), end="", file=stream, flush=True)
+            else:
+                for line in log.whole_lines():
+                    bar.write(line, file=stream)
+                _advance(bar, metrics.whole_lines())
+            if record["status"] in ENDED:
+                print(log.unfinished, end="", file=stream, flush=True)
+                return
+            time.sleep(0.2)
+    finally:
+        if bar is not None:
+            bar.close()
+
+
+def _advance(bar: "tqdm[Any]", lines: list[str]) -> None:
+    if steps := [line for line in map(json.loads, lines[-3:]) if line["phase"] == "train"]:
+        last = steps[-1]
+        bar.set_description(f"epoch {last['epoch']}", refresh=False)
+        speed = f"{last['samples_per_second']:,.0f} samples/s"
+        bar.set_postfix_str(f"loss {last['loss']:.4g}, {speed}", refresh=False)
+        bar.update(last["step"] - bar.n)
+    bar.refresh()

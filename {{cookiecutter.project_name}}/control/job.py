@@ -1,0 +1,48 @@
+"""A job as plain data. A back end turns it into a request."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from runtime.errors import Refusal
+
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    workload: str
+    experiment: str
+    framework: str
+    strategy: str
+    arguments: tuple[str, ...] = ()
+    # What to run: a module of this project, or a script of the user's.
+    module: str | None = None
+    script: str | None = None
+    data: str | None = None
+    node_count: int = 1
+    processes: int | None = None  # per node; None: one for each GPU, or one
+    variables: Mapping[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()  # names only: a job is printed and stored
+    conda_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if not RUN_ID.fullmatch(self.id):
+            raise Refusal(
+                f"--name is {self.id!r}; it must be up to 100 letters, digits, dots, dashes and "
+                "underscores, and begin with a letter or a digit."
+            )
+        if not all(map(VARIABLE_NAME.fullmatch, self.secrets)):
+            raise Refusal("--secret takes only a variable's name. Keep its value in .env.")
+
+
+def parse_variables(assignments: Iterable[str]) -> dict[str, str]:
+    variables = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals or not VARIABLE_NAME.fullmatch(name):
+            raise Refusal(f"--env {name!r} must be KEY=VALUE, with letters, digits and _ in KEY.")
+        variables[name] = value
+    return variables

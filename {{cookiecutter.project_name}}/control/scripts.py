@@ -1,0 +1,73 @@
+"""Read a user's script without running it, to refuse what would silently train wrongly."""
+
+import ast
+from dataclasses import dataclass
+from pathlib import Path
+
+from runtime.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Script:
+    """The names that a script mentions, with those of the modules beside it that it imports."""
+
+    path: Path
+    imports: frozenset[str]
+    names: frozenset[str]  # of variables and attributes, and short strings
+
+    @classmethod
+    def read(cls, path: Path) -> "Script":
+        imports: set[str] = set()
+        names: set[str] = set()
+        waiting, seen = [path], {path}
+        while waiting:
+            file = waiting.pop()
+            for node in ast.walk(_parse(file, is_entry=file == path)):
+                names.update(_names_in(node))
+                for module in _imported_by(node):
+                    imports.add(module)
+                    beside = {*_files_of(module, path.parent), *_files_of(module, file.parent)}
+                    waiting += beside - seen
+                    seen |= beside
+        return cls(path, frozenset(imports), frozenset(names))
+
+    def imports_any(self, *packages: str) -> bool:
+        return any(f"{each}.".startswith(f"{name}.") for each in self.imports for name in packages)
+
+    def mentions(self, *names: str) -> bool:
+        return not self.names.isdisjoint(names)
+
+
+def _parse(file: Path, is_entry: bool) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes(), str(file))
+    except (SyntaxError, ValueError) as error:
+        if is_entry:
+            raise Refusal(f"{file} is not a Python script that can run: {error}") from error
+        return ast.Module([], [])
+
+
+def _names_in(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Attribute(value=ast.Name(id=owner) | ast.Attribute(attr=owner), attr=name):
+            return [name, f"{owner}.{name}"]
+        case ast.Attribute(attr=name) | ast.Name(id=name) | ast.alias(name=name):
+            return [name]
+        case ast.Constant(value=str(text)) if text.isidentifier():
+            return [text]
+    return []
+
+
+def _imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        return [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+    return []
+
+
+def _files_of(module: str, folder: Path) -> list[Path]:
+    parts = module.split(".")
+    stems = [folder.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)]
+    files = [file for at in stems for file in (at.with_name(f"{at.name}.py"), at / "__init__.py")]
+    return [file for file in files if file.is_file()]

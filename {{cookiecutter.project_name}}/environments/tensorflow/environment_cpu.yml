@@ -1,0 +1,2 @@
+{% import "pins.jinja" as pins with context -%}
+{{ pins.conda_file("tensorflow", gpu=false) }}

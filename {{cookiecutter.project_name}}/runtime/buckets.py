@@ -1,0 +1,30 @@
+"""Which gradients are summed together.
+
+From three workers up, the order of a sum decides its last bit, and the order depends on a value's
+place in the message. Engines pack messages by arrival time; a fixed layout makes runs repeat.
+"""
+
+import os
+from collections.abc import Hashable, Sequence
+
+BUCKET_BYTES = 25 * 2**20
+
+
+def lay_out(weights: Sequence[tuple[Hashable, int]]) -> list[list[int]]:
+    """Group weights, given as (type, bytes), by index. The last come first, as gradients do."""
+    buckets: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for index, (kind, size) in reversed(list(enumerate(weights))):
+        bucket, used = filling.get(kind, ([], 0))
+        if not bucket or used + size > BUCKET_BYTES:
+            bucket, used = [], 0
+            buckets.append(bucket)
+        bucket.append(index)
+        filling[kind] = bucket, used + size
+    return buckets
+
+
+def stop_horovod_repacking() -> None:
+    """Call before hvd.init()."""
+    os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
+    os.environ["HOROVOD_AUTOTUNE"] = "0"

@@ -1,0 +1,1 @@
+"""Readers for common data layouts. They need no framework."""

@@ -1,0 +1,80 @@
+"""IDX files, as MNIST and Fashion-MNIST come, gzipped or not."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from runtime.errors import Refusal
+
+NAME = re.compile(r"(?:.*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?")
+UNSIGNED_BYTES = b"\0\0\x08"
+
+
+class IdxImages:
+    def __init__(self, images: Path, labels: Path) -> None:
+        self.images, self.labels = _read(images, dimensions=3), _read(labels, dimensions=1)
+        if len(self.images) != len(self.labels):
+            raise Refusal(
+                f"{images} has {len(self.images)} images, but {labels} has {len(self.labels)} "
+                "labels. They do not belong together; download both again."
+            )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        return Image.fromarray(self.images[index]).convert("RGB"), int(self.labels[index])
+
+
+def find_idx_files(root: Path) -> dict[tuple[str, str], Path]:
+    """By ("train" or "test", "images" or "labels")."""
+    found: dict[tuple[str, str], Path] = {}
+    for path in sorted(root.iterdir()):
+        if (match := NAME.fullmatch(path.name)) and path.is_file() and path.name[0] != ".":
+            first = found.setdefault((match[1].replace("t10k", "test"), match[2]), path)
+            if path.name not in (first.name, f"{first.name}.gz"):
+                raise Refusal(f"{root} has both {first.name} and {path.name}. Keep one data set.")
+    return found
+
+
+def read_idx(root: Path) -> tuple[IdxImages, IdxImages | None, list[str]]:
+    """Training set, validation set (the test files) and class names."""
+    files = find_idx_files(root)
+
+    def split(name: str) -> IdxImages:
+        for kind in ("images", "labels"):
+            if (name, kind) not in files:
+                raise Refusal(f"{root} lacks the IDX file of the {name} {kind}. Download it.")
+        return IdxImages(files[name, "images"], files[name, "labels"])
+
+    train = split("train")
+    test = split("test") if any(name == "test" for name, _ in files) else None
+    values = np.unique(train.labels)
+    if test is not None and len(unknown := np.setdiff1d(test.labels, values)):
+        raise Refusal(f"The test labels in {root} have classes that training lacks: {unknown}.")
+    for images in filter(None, (train, test)):
+        images.labels = np.searchsorted(values, images.labels).astype(np.uint8)
+    return train, test, [str(value) for value in values]
+
+
+def _read(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    try:
+        content = path.read_bytes()
+        if content.startswith(b"\x1f\x8b"):  # browsers unpack a download and keep its name
+            content = gzip.decompress(content)
+        if content[:4] != UNSIGNED_BYTES + bytes([dimensions]):
+            raise ValueError(f"it is not an IDX file of bytes in {dimensions} dimension(s)")
+        shape = struct.unpack_from(f">{dimensions}I", content, 4)
+        values = np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions)
+        if len(values) != math.prod(shape):
+            raise ValueError(f"it has {len(values)} values, and its header says {shape}")
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        raise Refusal(f"Cannot read {path}: {error}. Download it again.") from error
+    return values.reshape(shape)

@@ -1,0 +1,17 @@
+"""Errors that we can explain. They are shown as a message, without a traceback."""
+
+
+class KnownError(Exception):
+    """The message names the cause and the fix."""
+
+    exit_status = 1
+
+
+class Refusal(KnownError):
+    """The input is wrong, and nothing has been trained."""
+
+    exit_status = 2
+
+
+class TrainingError(KnownError):
+    """A run that had started cannot go on."""

@@ -1,0 +1,1 @@
+"""The Keras 3 loop, and the strategies that distribute it."""

@@ -1,0 +1,37 @@
+"""Time the very step that training takes."""
+
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from runtime import machine
+from runtime.benchmark import measure, plan_steps, random_batches
+from runtime.keras.device import Device
+from runtime.keras.strategies import connect
+from runtime.keras.trainer import Objective, Trainer, fetch_rows
+from runtime.metrics import Metrics
+from runtime.options import Options
+from runtime.run import running
+
+
+def benchmark(
+    options: Options,
+    build_model: Callable[[Options], keras.Model],
+    build_optimizer: Callable[[Options], keras.Optimizer],
+) -> None:
+    with running(options) as run:
+        device = Device.claim(run.cluster, options.precision)
+        team = connect(run.cluster, device)
+        machine.check_shared_memory(0)
+        plan, warmup_steps = plan_steps(options, team.size)
+        device.seed(options.seed)
+        model = build_model(options)
+        run.begin(team, plan, device.kind, device.precision, model=options.model)
+        objective = Objective(keras.losses.SparseCategoricalCrossentropy(True, reduction=None))
+        trainer = Trainer(model, build_optimizer(options), objective, team, device)
+        arrays = random_batches(plan.share(1, team.rank, team.size), options, options.image_size)
+        batches = tf.nest.map_structure(tf.identity, arrays)
+        record = Metrics(team, run.folder, [], fetch_rows, warmup_steps=warmup_steps)
+        measure(run, plan, record, lambda share: trainer.step(share, batches), device.wait)
+        team.close()

@@ -1,0 +1,93 @@
+"""Keras callbacks, on several workers.
+
+All workers get the same logs, so callbacks that react to them decide alike. Those that write files
+run on rank 0 alone. If any worker sets `stop_training`, all stop at the same step.
+"""
+
+import logging
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+from keras.callbacks import Callback
+
+from runtime.errors import Refusal
+from runtime.metrics import Logs
+from runtime.plan import Plan
+from runtime.schedule import Schedule
+from runtime.team import Team, anyone
+
+log = logging.getLogger(__name__)
+WRITERS = (
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
+)
+BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+
+class Callbacks:
+    def __init__(
+        self, given: Sequence[Callback], model: keras.Model, team: Team, plan: Plan, schedule: Schedule
+    ) -> None:
+        if any(isinstance(each, keras.callbacks.BackupAndRestore) for each in given):
+            raise Refusal(
+                "BackupAndRestore works only with fit(): here it would restore the weights, but "
+                "start the data and the schedule again. Remove it."
+            )
+        self.model, self.team, self.plan = model, team, plan
+        self.all = keras.callbacks.CallbackList(
+            [each for each in given if team.rank == 0 or not isinstance(each, WRITERS)],
+            add_history=True,
+            model=model,
+            epochs=plan.epochs,
+            steps=plan.steps_per_epoch,
+            verbose=0,
+        )
+        # Keras would call batch hooks from a thread, and a stop could then come a step late.
+        self.all._async_train = self.all._async_test = False
+        # A batch hook needs that step's metrics, so the host has to wait for them.
+        self.watch_steps = anyone(team, any(map(_watches_steps, given)))
+        model.stop_training = False
+
+        has_own_schedule = isinstance(
+            getattr(model.optimizer, "inner_optimizer", model.optimizer)._learning_rate,
+            keras.optimizers.schedules.LearningRateSchedule,
+        ) or any(isinstance(each, keras.callbacks.LearningRateScheduler) for each in given)
+        self._schedule = None if has_own_schedule else schedule
+        self._base_rate = self._rate_set = float(model.optimizer.learning_rate)
+
+    def before_step(self, step: int) -> float | tf.Tensor:
+        """Call the hooks that are due, then set the learning rate and return it."""
+        epochs_done, batch = divmod(step - 1, self.plan.steps_per_epoch)
+        if batch == 0:
+            self.all.on_epoch_begin(epochs_done)
+        if self.watch_steps:
+            self.all.on_train_batch_begin(batch)
+        optimizer = self.model.optimizer
+        if self._schedule and (batch == 0 or self.watch_steps):
+            current = float(optimizer.learning_rate)
+            if abs(current - self._rate_set) > 1e-6 * self._rate_set:
+                log.info("A callback has set the learning rate, and takes over from the schedule.")
+                self._schedule = None
+        if self._schedule is None:
+            return tf.identity(optimizer.learning_rate)
+        optimizer.learning_rate = self._rate_set = self._base_rate * self._schedule(step, self.plan)
+        return self._rate_set
+
+    def stop_after_step(self, step: int, logs: Logs) -> bool:
+        self.all.on_train_batch_end((step - 1) % self.plan.steps_per_epoch, logs)
+        return anyone(self.team, self.model.stop_training)
+
+    def stop_after_epoch(self, epoch: int, logs: Logs) -> bool:
+        self.all.on_epoch_end(epoch - 1, dict(logs))
+        return anyone(self.team, self.model.stop_training)
+
+
+def _watches_steps(callback: Callback) -> bool:
+    return any(
+        hook in vars(callback) or getattr(type(callback), hook) is not getattr(Callback, hook)
+        for hook in BATCH_HOOKS
+    )

@@ -1,0 +1,142 @@
+"""The Keras 3 training loop. Every worker runs all of it.
+
+It stands in for fit(), which on Keras 3 never averages Horovod's gradients and raises an error
+under MultiWorkerMirroredStrategy.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import keras
+
+from runtime import machine
+from runtime.errors import Refusal
+from runtime.keras.callbacks import Callbacks
+from runtime.keras.device import Device
+from runtime.keras.loader import Loader
+from runtime.keras.strategies import connect
+from runtime.keras.trainer import Objective, PerSample, Trainer, fetch_rows
+from runtime.keras.weights import load_weights, save_model
+from runtime.metrics import Derived, Logs, Metrics, describe
+from runtime.options import Options
+from runtime.plan import Plan, derive_seed
+from runtime.run import Run, running
+from runtime.samples import Data, seed_generators
+from runtime.schedule import Schedule, constant
+from runtime.team import anyone, check_weights
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    options: Options,
+    load_data: Callable[[Options], Data],
+    build_model: Callable[[Data, Options], keras.Model],
+    build_optimizer: Callable[[Options], keras.Optimizer],
+    *,
+    loss: PerSample,
+    metrics: Mapping[str, PerSample] | None = None,
+    derived_metrics: Derived | None = None,
+    schedule: Schedule = constant,
+    build_callbacks: Callable[[Options], Sequence[keras.callbacks.Callback]] = lambda options: (),
+) -> None:
+    """Train, validate after each epoch, and save. docs/your-model.md explains the arguments."""
+    objective = Objective(loss, metrics or {})
+    with running(options) as run:
+        device = Device.claim(run.cluster, options.precision)
+        machine.check_shared_memory(0)
+        seed_generators(derive_seed(options.seed, "data"))
+        data = load_data(options)
+        data.check(options.evaluate)
+        loader = Loader(data, run, device)
+        team = connect(run.cluster, device)
+        plan = options.plan(len(data.train), team.size)
+
+        device.seed(derive_seed(options.seed, "model"))
+        model = build_model(data, options)
+        if type(model).train_step is not keras.Model.train_step:
+            raise Refusal(
+                "This loop would not call the model's own train_step(). Put that logic in call() "
+                "and the loss, or run your fit() script with `inv submit`."
+            )
+        if options.weights:
+            load_weights(model, options.weights)
+        run.begin(
+            team,
+            plan,
+            device.kind,
+            device.precision,
+            validation_samples=data.validation_samples,
+            weights=model.count_params() if model.built else 0,
+        )
+        trainer = Trainer(model, build_optimizer(options), objective, team, device, options.seed)
+        record = Metrics(team, run.folder, [*objective.metrics], fetch_rows, derived_metrics or {})
+        callbacks = Callbacks(build_callbacks(options), model, team, plan, schedule)
+        loop = Loop(run, plan, data, loader, trainer, record, callbacks)
+        logs = loop.validate(0, 0) if options.evaluate else loop.train()
+        if options.evaluate:
+            log.info("%s", describe(logs))
+        elif team.rank == 0:
+            run.save_classes(data.classes)
+            log.info("Saved %s", save_model(model, run.folder.model))
+        run.finish(**logs, samples_per_second=record.samples_per_second)
+        loader.close()
+        team.close()
+
+
+@dataclass(frozen=True)
+class Loop:
+    run: Run
+    plan: Plan
+    data: Data
+    loader: Loader
+    trainer: Trainer
+    record: Metrics
+    callbacks: Callbacks
+
+    def train(self) -> Logs:
+        team, record, callbacks = self.run.team, self.record, self.callbacks
+        callbacks.all.on_train_begin()
+        record.restart_clock()
+        for share, batches in self.loader.load(lambda: self.plan.shares(team.rank, team.size)):
+            step, epoch = share.step, share.epoch
+            self.run.trace(share, step, epoch, (targets for _, targets in batches))
+            rate = callbacks.before_step(step)
+            record.add_step(share, rate, self.trainer.step(share, batches))
+            stop = callbacks.watch_steps and callbacks.stop_after_step(step, record.flush())
+            if stop or self.plan.ends_epoch(step):
+                logs = record.end_epoch() | self.validate(step, epoch)
+                log.info("epoch %d, step %d: %s", epoch, step, describe(logs))
+                if callbacks.stop_after_epoch(epoch, logs) or stop:
+                    break
+                record.restart_clock()
+
+        scored = self.trainer.magnitudes()
+        self.trainer.optimizer.finalize_variable_values(self.trainer.model.trainable_weights)
+        callbacks.all.on_train_end(dict(logs))
+        # EarlyStopping or a moving average may have put other weights in. The last line of the
+        # metrics must describe the ones that are saved.
+        if anyone(team, self.trainer.magnitudes() != scored):
+            logs |= self.validate(step, epoch)
+        return logs
+
+    def validate(self, step: int, epoch: int) -> Logs:
+        team, samples = self.run.team, self.data.validation_samples
+        self.trainer.share_batch_statistics()
+        check_weights(team, self.trainer.magnitudes(), step)
+        if not samples:
+            return {}
+        shares = self.plan.validation_shares(samples, team.rank, team.size)
+        rows, scored = [], 0
+        self.callbacks.all.on_test_begin()
+        self.record.restart_clock()
+        for number, (share, batches) in enumerate(self.loader.load(lambda: shares)):
+            self.run.trace(share, step, epoch, (targets for _, targets in batches))
+            self.callbacks.all.on_test_batch_begin(number)
+            rows += [self.trainer.score(batch) for batch in batches]
+            scored += len(share.ids)
+            self.callbacks.all.on_test_batch_end(number)
+        logs = self.record.add_validation(step, epoch, rows, scored)
+        self.callbacks.all.on_test_end({name.removeprefix("val_"): logs[name] for name in logs})
+        return logs

@@ -1,0 +1,132 @@
+"""One optimizer step, and one scoring step, on this worker's share of a batch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runtime.errors import Refusal
+from runtime.keras.device import Device
+from runtime.keras.strategies import Buckets, Strategy, copy_from_rank_0
+from runtime.metrics import check_per_sample
+from runtime.plan import Share, derive_seed
+from runtime.team import Floats
+
+PerSample = Callable[[Any, Any], tf.Tensor]  # (targets, outputs) -> a value for each sample
+Batches = list[tuple[Any, Any]]  # a share's micro-batches of (inputs, targets)
+Sums = tuple[list[tf.Tensor], tf.Tensor]  # gradient buckets, and the row of loss and metrics
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: PerSample
+    metrics: Mapping[str, PerSample] = field(default_factory=dict)
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizer: keras.Optimizer,
+        objective: Objective,
+        strategy: Strategy,
+        device: Device,
+        seed: int = 0,
+    ) -> None:
+        if not model.built or not model.trainable_weights:
+            raise Refusal("The model has no weights to train yet. Begin it with a keras.Input.")
+        self.model, self.objective, self.strategy = model, objective, strategy
+        copy_from_rank_0(strategy, model.weights)
+        self._give_own_dropout_seeds(seed)
+
+        # Keras then scales the loss in fp16, and callbacks find model.optimizer.
+        model.compile(optimizer, jit_compile=False, auto_scale_loss=device.precision == "fp16")
+        self.optimizer = model.optimizer
+        self._variables = model.trainable_weights
+        self.optimizer.build(self._variables)
+        self._buckets = Buckets(self._variables)
+
+        def graph(function: Callable[..., Any]) -> Any:
+            return tf.function(function, reduce_retracing=True, autograph=False)
+
+        # Keras has no fused optimizers. On a GPU, XLA fuses the update instead.
+        self._update = tf.function(self._apply, jit_compile=device.is_gpu, autograph=False)
+        self._accumulate_graph = graph(self._accumulate)
+        self._finish_graph = graph(self._finish)
+        self.score = graph(lambda batch: self._row(batch, training=False))
+
+    def step(self, share: Share, batches: Batches) -> tf.Tensor:
+        """Returns the sums of the loss and of each metric, without waiting for the device."""
+        batch_size = tf.constant(share.batch_size, tf.float32)
+        sums = None
+        for batch in batches[:-1]:
+            sums = self._accumulate_graph(batch, batch_size, sums)
+        return self._finish_graph(batches[-1] if batches else None, batch_size, sums)
+
+    def share_batch_statistics(self) -> None:
+        """Each worker has kept its own. Rank 0's are the ones that are scored and saved."""
+        copy_from_rank_0(self.strategy, self.model.non_trainable_weights)
+
+    def magnitudes(self) -> dict[str, float]:
+        return {
+            f"{weight.path} (weight {index})": float(np.abs(weight.numpy()).sum(dtype=np.float64))
+            for index, weight in enumerate(self.model.weights)
+        }
+
+    def _accumulate(self, batch: Any, batch_size: tf.Tensor, earlier: Sums | None) -> Sums:
+        with tf.GradientTape() as tape:
+            row = self._row(batch, training=True)
+            # Divided by the whole batch, so that the sum over the workers is its mean.
+            loss = self.optimizer.scale_loss(row[0] / batch_size)
+        buckets = self._buckets.pack(tape.gradient(loss, [each.value for each in self._variables]))
+        return (buckets, row) if earlier is None else tf.nest.map_structure(tf.add, earlier, (buckets, row))
+
+    def _finish(self, batch: Any, batch_size: tf.Tensor, earlier: Sums | None) -> tf.Tensor:
+        if batch is None:  # the others still wait for this worker's part of the sum
+            buckets = self._buckets.pack([None] * len(self._variables))
+            row = tf.zeros(1 + len(self.objective.metrics))
+        else:
+            buckets, row = self._accumulate(batch, batch_size, earlier)
+        self._update(self.strategy.sum_buckets(buckets, "gradients"))
+        return row
+
+    def _apply(self, buckets: list[tf.Tensor]) -> None:
+        self.optimizer.apply(self._buckets.unpack(buckets), self._variables)
+
+    def _row(self, batch: Any, training: bool) -> tf.Tensor:
+        inputs, targets = batch
+        outputs = tf.nest.map_structure(_widen, self.model(inputs, training=training))
+        first = tf.nest.flatten(inputs)[0]
+        loss = _total("The loss", self.objective.loss(targets, outputs), first.shape[0])
+        for penalty in self.model.losses:  # regularisers and add_loss(), which are means
+            loss += tf.reduce_sum(_widen(penalty)) * tf.cast(tf.shape(first)[0], tf.float32)
+        metrics = [
+            _total(f"The metric {name!r}", metric(targets, outputs), first.shape[0])
+            for name, metric in self.objective.metrics.items()
+        ]
+        return tf.stack([loss, *metrics])
+
+    def _give_own_dropout_seeds(self, seed: int) -> None:
+        """Workers built the model from one seed, and would all drop the same units."""
+        weights = {id(weight) for weight in self.model.weights}
+        for index, state in enumerate(self.model.non_trainable_variables):
+            if id(state) not in weights and "seed_generator" in state.path:
+                state.assign([derive_seed(seed, "dropout", self.strategy.rank, index) % 2**31, 0])
+
+
+def fetch_rows(rows: list[tf.Tensor]) -> Floats:
+    return tf.stack(rows).numpy().astype(np.float64)
+
+
+def _widen(values: tf.Tensor) -> tf.Tensor:
+    return tf.cast(values, tf.float32) if values.dtype in (tf.float16, tf.bfloat16) else values
+
+
+def _total(name: str, values: tf.Tensor, samples: int | None) -> tf.Tensor:
+    if values.shape.rank is not None:
+        check_per_sample(name, values.shape.as_list(), samples)
+    by_sample = tf.reshape(tf.cast(values, tf.float32), [tf.shape(values)[0], -1])
+    return tf.reduce_sum(tf.reduce_mean(by_sample, axis=1))

@@ -1,0 +1,1 @@
+"""Small programs that stand between a launcher and a training script."""

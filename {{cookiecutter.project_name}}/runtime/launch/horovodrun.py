@@ -1,0 +1,24 @@
+"""horovodrun for one machine, with three of its habits changed. It takes the same arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+from horovod.runner import launch
+from horovod.runner.common.util import env
+from horovod.runner.http import http_server
+
+
+def on_loopback(make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
+    server = make_server(("127.0.0.1", 0))
+    return server, server.server_address[1]
+
+
+if __name__ == "__main__":
+    # The rendezvous server has no authentication, and would listen on every interface.
+    http_server.find_port = on_loopback
+    # Every variable, secrets included, would be on a command line that `ps` shows to all users.
+    # Local workers inherit them anyway.
+    env.is_exportable = lambda name: False
+    # This check imports every framework, which takes seconds. Our builds always have Gloo.
+    launch.gloo_built = lambda verbose=False: True
+    launch.run_commandline()

@@ -1,0 +1,83 @@
+"""What a launcher starts for each rank. It runs the job's command, with a log and an exit record.
+
+The command arrives as JSON in DDL_COMMAND, because launchers expand or split arguments. The exit
+record exists because they also hide which rank failed first, and with what status.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from io import BufferedReader
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from runtime.cluster import Cluster
+from runtime.run_folder import RunFolder, write_json
+
+# The launcher ends all ranks when one exits. The rank that caused it may need this long to say so.
+LINGER_SECONDS = 4
+
+
+def copy_without_secrets(source: BufferedReader, log: BinaryIO, secrets: list[bytes]) -> None:
+    held = b""
+    while chunk := source.read1():
+        held += chunk
+        for secret in secrets:
+            held = held.replace(secret, b"[secret]")
+        # Hold back an ending that may be the start of a secret.
+        starts = [n for s in secrets for n in range(1, len(s)) if held.endswith(s[:n])]
+        safe = len(held) - max(starts, default=0)
+        log.write(held[:safe])
+        held = held[safe:]
+    log.write(held)
+
+
+def main() -> int:
+    cluster = Cluster.detect()
+    folder = RunFolder(Path(os.environ["DDL_RUN_DIR"]))
+    command = json.loads(os.environ["DDL_COMMAND"])
+    names = json.loads(os.environ.get("DDL_SECRETS", "[]"))
+    secrets = sorted((os.fsencode(os.environ[name]) for name in names), key=len, reverse=True)
+    signals: list[int] = []
+
+    with folder.log_file(cluster.rank).open("ab", buffering=0) as log:
+        process = subprocess.Popen(
+            command,
+            cwd=os.environ["DDL_WORKING_DIR"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if secrets else log,
+            stderr=subprocess.STDOUT,
+        )
+
+        def forward(number: int, frame: object) -> None:
+            signals.append(number)
+            process.send_signal(number)
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, forward)
+        if process.stdout:
+            source = cast(BufferedReader, process.stdout)
+            copier = threading.Thread(
+                target=copy_without_secrets, args=(source, log, secrets), daemon=True
+            )
+            copier.start()
+        status = process.wait()
+        ended = {"status": status, "time": time.time()}
+        if process.stdout:
+            copier.join(timeout=2)  # a child of the command may still hold the pipe
+    write_json(folder.exit_file(cluster.rank), ended)
+
+    deadline = time.monotonic() + LINGER_SECONDS
+    while status and not signals and time.monotonic() < deadline:
+        if all(folder.exit_file(rank).exists() for rank in range(cluster.size)):
+            break
+        time.sleep(0.1)
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

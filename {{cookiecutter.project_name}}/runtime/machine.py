@@ -1,0 +1,109 @@
+"""What this machine has, and how its workers share it."""
+
+import ctypes
+import logging
+import math
+import os
+import platform
+import shutil
+from pathlib import Path
+
+from runtime.errors import Refusal
+
+log = logging.getLogger(__name__)
+MEGABYTE = 2**20
+SHARED_MEMORY = Path("/dev/shm")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, which in a container are fewer than it can see."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores or 1, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no such file, or the quota is "max"
+        return cores or 1
+
+
+def cores_per_worker(workers_on_node: int) -> int:
+    # A launcher that has bound each worker to its own cores has done the sharing already.
+    if os.environ.get("OMPI_MCA_orte_bound_at_launch") == "1":  # noqa: SIM112
+        return min(usable_cores(), max(1, (os.cpu_count() or 1) // workers_on_node))
+    return max(1, usable_cores() // workers_on_node)
+
+
+def compute_threads(workers_on_node: int) -> int:
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return int(chosen) if chosen.isdecimal() and int(chosen) else cores_per_worker(workers_on_node)
+
+
+def default_loader_processes(workers_on_node: int, on_gpu: bool) -> int:
+    cores = cores_per_worker(workers_on_node)
+    return min(16, max(1, cores - 1)) if on_gpu else cores // 4
+
+
+def check_gpu_count(workers_on_node: int, gpus: int) -> None:
+    if 0 < gpus < workers_on_node:
+        raise Refusal(
+            f"{workers_on_node} workers were asked for on this node, but it has {gpus} visible "
+            f"GPU(s). Use --processes {gpus}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+
+
+def warn_of_unused_gpus(framework_gpus: int) -> None:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not framework_gpus and not hidden and any(Path("/dev").glob("nvidia[0-9]*")):
+        log.warning(
+            "Warning: this machine has an NVIDIA GPU that the framework cannot use, so training "
+            "runs on the CPU. Check that `nvidia-smi` works and that its driver is new enough."
+        )
+
+
+def warn_without_nccl(on_gpu: bool, horovod_has_nccl: bool) -> None:
+    if on_gpu and not horovod_has_nccl:
+        log.warning(
+            "Warning: this Horovod has no NCCL, so gradients cross the host and the GPUs wait. "
+            "Install the CUDA toolkit and run `python environments/build_horovod.py --gpu`, "
+            "or use --strategy native."
+        )
+
+
+def check_shared_memory(needed: int) -> None:
+    """Loader processes and NCCL use it, and running out shows only as a bus error, much later."""
+    if not SHARED_MEMORY.is_dir():
+        return
+    free = shutil.disk_usage(SHARED_MEMORY).free
+    has = f"Shared memory ({SHARED_MEMORY}) has only {free // MEGABYTE} MB free"
+    fix = "Start the container with a larger --shm-size (shm_size), such as 8g"
+    if free < needed:
+        raise Refusal(
+            f"{has}, and the loaders need {math.ceil(needed / MEGABYTE)} MB. {fix}, or pass "
+            "--loader-processes 0."
+        )
+    if free < 256 * MEGABYTE:
+        log.warning("Warning: %s, which loaders and NCCL may exhaust. %s.", has, fix)
+
+
+def cpu_has_bf16() -> bool:
+    """Without units for it, bf16 is slower than fp32."""
+    try:
+        return bool({"amx_bf16", "avx512_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
+    except OSError:
+        return False
+
+
+def choose_precision(asked: str, gpu_capability: tuple[int, int] | None) -> str:
+    if asked != "auto":
+        return asked
+    if gpu_capability is None:
+        return "bf16" if cpu_has_bf16() else "fp32"
+    return "bf16" if gpu_capability >= (8, 0) else "fp16" if gpu_capability >= (7, 0) else "fp32"
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse large blocks. It would return them, and fault them in again each step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)

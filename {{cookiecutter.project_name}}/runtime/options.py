@@ -1,0 +1,129 @@
+"""The flags of every train.py."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from runtime.plan import Plan
+from runtime.run_folder import new_run_id
+
+AddFlags = Callable[[argparse.ArgumentParser], object]
+
+
+class Options(argparse.Namespace):
+    """The parsed flags. Flags of your own become attributes too."""
+
+    data: Path | None  # None: synthetic data
+    epochs: int
+    steps: int | None
+    steps_per_epoch: int | None
+    batch_size: int | None
+    per_worker_batch: int | None
+    micro_batch: int | None
+    learning_rate: float
+    seed: int
+    model: str
+    image_size: int
+    precision: str
+    loader_processes: int | None
+    trace: bool
+    evaluate: bool
+    weights: Path | None
+    run_dir: Path
+    epochs_given: bool
+
+    @classmethod
+    def from_command_line(
+        cls,
+        models: Iterable[str] = (),
+        add_flags: AddFlags | None = None,
+        arguments: Sequence[str] | None = None,
+        **defaults: Any,
+    ) -> "Options":
+        """Parse the flags. The first of `models` is the default; `defaults` are by flag name."""
+        parser = _parser(list(models))
+        if add_flags:
+            add_flags(parser)
+        # These are applied afterwards, since it matters whether the user gave them.
+        epochs = defaults.pop("epochs", 1)
+        batch = defaults.pop("batch_size", 64), defaults.pop("per_worker_batch", None)
+        parser.set_defaults(**defaults)
+        options = parser.parse_args(arguments, namespace=cls())
+
+        options.epochs_given = options.epochs is not None
+        options.epochs = options.epochs or epochs
+        if options.batch_size is None and options.per_worker_batch is None:
+            options.batch_size, options.per_worker_batch = batch
+        if options.evaluate and not options.weights:
+            parser.error("--evaluate needs --weights FILE, the model to score")
+        if options.weights and not options.weights.is_file():
+            parser.error(f"--weights: there is no file {options.weights}")
+        run_dir = os.environ.get("DDL_RUN_DIR") or Path("runs", new_run_id("train"))
+        options.run_dir = Path(run_dir).absolute()
+        return options
+
+    @property
+    def outputs(self) -> Path:
+        """The folder for files of your own."""
+        return self.run_dir / "outputs"
+
+    def global_batch(self, workers: int) -> int:
+        return self.per_worker_batch * workers if self.per_worker_batch else self.batch_size or 1
+
+    def plan(self, samples: int, workers: int) -> Plan:
+        def with_epochs(epochs: int) -> Plan:
+            batch = self.global_batch(workers)
+            return Plan(samples, batch, self.seed, epochs, self.steps, self.steps_per_epoch)
+
+        plan = with_epochs(self.epochs)
+        if self.steps and not self.epochs_given and self.steps > plan.scheduled_steps:
+            return with_epochs(math.ceil(self.steps / plan.steps_per_epoch))
+        return plan
+
+
+def whole_number(minimum: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {minimum} up")
+        return int(text)
+
+    return parse
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up, such as 0.01")
+
+
+def _parser(models: list[str]) -> argparse.ArgumentParser:
+    # Without abbreviations, a misspelt flag is an error and never another flag.
+    parser = argparse.ArgumentParser(allow_abbrev=False, usage="%(prog)s [flags]; see --help")
+    count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
+    from_zero: dict[str, Any] = {"type": whole_number(0), "metavar": "N"}
+    add = parser.add_argument
+    data = os.environ.get("DDL_DATA") or None
+    add("--data", type=Path, default=data, metavar="DIR", help="without it, data is synthetic")
+    add("--epochs", **count)
+    add("--steps", **count, help="stop after this many optimizer steps in all")
+    add("--steps-per-epoch", **count, help="cap each epoch")
+    batch = parser.add_mutually_exclusive_group()
+    batch.add_argument("--batch-size", **count, help="over all workers")
+    batch.add_argument("--per-worker-batch", **count, help="the batch is this times the workers")
+    add("--micro-batch", **count, help="accumulate gradients above this many samples per worker")
+    add("--learning-rate", type=_rate, default=0.01, metavar="RATE")
+    add("--seed", **from_zero, default=0)
+    add("--model", choices=models or None, default=models[0] if models else None)
+    add("--image-size", **count)
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
+    add("--loader-processes", **from_zero, help="per worker; 0 loads in the worker itself")
+    add("--trace", action="store_true", help="record who saw which sample")
+    add("--weights", type=Path, metavar="FILE", help="start from these weights")
+    add("--evaluate", action="store_true", help="score --weights, and do not train")
+    return parser

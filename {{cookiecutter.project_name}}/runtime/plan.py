@@ -1,0 +1,126 @@
+"""The sampling plan: who trains on which sample, and when.
+
+A step's batch depends on the seed and the step alone, never on the number of workers. Workers take
+slices of it, so together they compute what one worker would. Nothing here has state.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Stored runs depend on the order and on the derived seeds. Raise this if you change either.
+PLAN_VERSION = 1
+_ROUNDS = 6
+
+Ids = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's slice of one batch. It may be empty."""
+
+    phase: str  # "train" or "validation"
+    step: int
+    epoch: int
+    ids: Ids
+    batch_size: int  # over all workers
+
+    def parts(self, micro_batch: int | None) -> list[Ids]:
+        """The ids, cut evenly into as few micro-batches as possible."""
+        if len(self.ids) == 0:
+            return []
+        return np.array_split(self.ids, math.ceil(len(self.ids) / (micro_batch or len(self.ids))))
+
+
+@dataclass(frozen=True)
+class Plan:
+    samples: int
+    batch_size: int
+    seed: int
+    epochs: int
+    step_limit: int | None = None
+    epoch_step_limit: int | None = None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        whole = math.ceil(self.samples / self.batch_size)
+        return min(whole, self.epoch_step_limit or whole)
+
+    @property
+    def scheduled_steps(self) -> int:
+        """The length of the schedule. A step limit stops a run early, and leaves this alone."""
+        return self.epochs * self.steps_per_epoch
+
+    @property
+    def last_step(self) -> int:
+        return min(self.scheduled_steps, self.step_limit or self.scheduled_steps)
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0 or step == self.last_step
+
+    def share(self, step: int, rank: int, workers: int) -> Share:
+        epochs_done, steps_done = divmod(step - 1, self.steps_per_epoch)
+        epoch, start = epochs_done + 1, steps_done * self.batch_size
+        size = min(self.batch_size, self.samples - start)
+        if size < self.batch_size:
+            # Batch normalisation needs two samples, so fewer workers share a short last batch.
+            workers = max(1, min(workers, size // 2))
+        positions = start + _slice(size, rank, workers)
+        ids = permute(positions, self.samples, derive_seed(self.seed, "order", epoch))
+        return Share("train", step, epoch, ids, size)
+
+    def shares(self, rank: int, workers: int) -> Iterator[Share]:
+        return (self.share(step, rank, workers) for step in range(1, self.last_step + 1))
+
+    def validation_shares(self, samples: int, rank: int, workers: int) -> list[Share]:
+        """Every sample once, without padding. They are the same in each epoch."""
+        sizes = {at: min(self.batch_size, samples - at) for at in range(0, samples, self.batch_size)}
+        return [
+            Share("validation", 0, 0, start + _slice(size, rank, workers), size)
+            for start, size in sizes.items()
+        ]
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 64-bit seed that is unrelated to that of any other `parts`."""
+    text = "/".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+def permute(positions: Ids, size: int, key: int) -> Ids:
+    """The items at `positions` in a shuffle of range(size), without building the shuffle.
+
+    This is a Feistel network on a grid that is barely larger than `size`. A position that lands
+    beyond the end goes through it again, which keeps the mapping one-to-one.
+    """
+    rows = math.isqrt(size - 1) + 1
+    columns = -(-size // rows)
+    keys = _mix(np.uint64(key) + np.arange(2 * _ROUNDS, dtype=np.uint64)).reshape(_ROUNDS, 2)
+    items = positions.astype(np.uint64)
+    pending = np.arange(len(items))
+    while len(pending):
+        row, column = np.divmod(items[pending], np.uint64(columns))
+        for row_key, column_key in keys:
+            row = (row + (_mix(column ^ row_key) >> 8)) % rows
+            column = (column + (_mix(row ^ column_key) >> 8)) % columns
+        items[pending] = row * columns + column
+        pending = pending[items[pending] >= size]
+    return items.astype(np.int64)
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser: each input bit flips about half of the output bits."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> 31)
+
+
+def _slice(size: int, rank: int, workers: int) -> Ids:
+    """Rank's part of range(size). Low ranks take what is left over, so rank 0 is never empty."""
+    each, extra = divmod(size, workers)
+    start = rank * each + min(rank, extra)
+    return np.arange(start, start + each + (rank < extra) if rank < workers else start)

@@ -1,0 +1,1 @@
+"""The PyTorch loop, and the strategies that distribute it."""

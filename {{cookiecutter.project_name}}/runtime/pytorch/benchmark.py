@@ -1,0 +1,41 @@
+"""Time the very step that training takes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from runtime import machine
+from runtime.benchmark import measure, plan_steps, random_batches
+from runtime.metrics import Metrics
+from runtime.options import Options
+from runtime.pytorch.device import Device
+from runtime.pytorch.images import normalize_images
+from runtime.pytorch.strategies import connect
+from runtime.pytorch.trainer import Objective, Trainer, fetch_rows
+from runtime.run import running
+
+
+def benchmark(
+    options: Options,
+    build_model: Callable[[Options], nn.Module],
+    build_optimizer: Callable[[nn.Module, Options], Optimizer],
+) -> None:
+    with running(options) as run:
+        device = Device.claim(run.cluster, options.precision)
+        team = connect(run.cluster, device)
+        machine.check_shared_memory(0)
+        plan, warmup_steps = plan_steps(options, team.size)
+        device.seed(options.seed)
+        model = build_model(options)
+        run.begin(team, plan, device.place.type, device.precision, model=options.model)
+        objective = Objective(nn.CrossEntropyLoss(reduction="none"), prepare=normalize_images)
+        trainer = Trainer(
+            model, lambda placed: build_optimizer(placed, options), objective, team, device
+        )
+        arrays = random_batches(plan.share(1, team.rank, team.size), options, options.image_size)
+        batches = device.put([[torch.from_numpy(array) for array in batch] for batch in arrays])
+        record = Metrics(team, run.folder, [], fetch_rows, warmup_steps=warmup_steps)
+        measure(run, plan, record, lambda share: trainer.step(share, batches), device.wait)
+        team.close()

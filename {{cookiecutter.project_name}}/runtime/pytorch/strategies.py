@@ -1,0 +1,128 @@
+"""The engines that connect the workers: Horovod, torch.distributed, or none."""
+
+import os
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from runtime import machine
+from runtime.buckets import stop_horovod_repacking
+from runtime.cluster import Cluster
+from runtime.errors import Refusal
+from runtime.pytorch.device import Device
+from runtime.pytorch.gradients import Ddp, FlatBuckets, GradientSum, Wait
+from runtime.team import Floats, Team
+
+
+class Strategy(Team, Protocol):
+    def broadcast(self, values: Tensor) -> Tensor:
+        """Rank 0's `values`, which are contiguous."""
+
+    def sum_gradients_of(self, model: nn.Module) -> GradientSum: ...
+
+    def close(self) -> None: ...
+
+
+def connect(cluster: Cluster, device: Device) -> Strategy:
+    if cluster.strategy == "horovod":
+        return Horovod(cluster, device)
+    if cluster.strategy == "native":
+        return Native(cluster, device)
+    cluster.check_size("the environment", 1)
+    return Alone()
+
+
+@torch.no_grad()
+def copy_from_rank_0(strategy: Strategy, tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if strategy.size > 1 and tensor.numel():
+            # As bytes, because no engine takes every type.
+            received = strategy.broadcast(tensor.flatten().clone().view(torch.uint8))
+            tensor.copy_(received.view(tensor.dtype).view(tensor.shape))
+
+
+class Horovod:
+    def __init__(self, cluster: Cluster, device: Device) -> None:
+        try:
+            import horovod.torch as hvd
+
+            has_mpi = hvd.mpi_built()
+        except (ImportError, AttributeError) as error:
+            raise Refusal(
+                f"Horovod is not built for this PyTorch ({error}). Run `python "
+                "environments/build_horovod.py` with this Python, or use --strategy native."
+            ) from error
+        cluster.check_mpi(has_mpi)
+        stop_horovod_repacking()
+        hvd.init()
+        cluster.check_size("Horovod", hvd.size())
+        machine.warn_without_nccl(device.is_gpu, hvd.nccl_built())
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self._hvd = hvd
+        self._place = device.place if hvd.nccl_built() else torch.device("cpu")
+
+    def sum(self, values: Floats) -> Floats:
+        summed = self._hvd.allreduce(torch.tensor(values), op=self._hvd.Sum, name="sum")
+        return summed.numpy()
+
+    def broadcast(self, values: Tensor) -> Tensor:
+        return self._hvd.broadcast_(values.to(self._place), root_rank=0, name="broadcast")
+
+    def sum_gradients_of(self, model: nn.Module) -> GradientSum:
+        return FlatBuckets(model, self._start_sum)
+
+    def _start_sum(self, bucket: Tensor, name: str) -> Wait:
+        # This is the bucket itself, unless Horovod lacks its device or its type.
+        sent = bucket.to(self._place, torch.promote_types(bucket.dtype, torch.float32))
+        handle = self._hvd.allreduce_async_(sent, op=self._hvd.Sum, name=name)
+        return lambda: bucket.copy_(self._hvd.synchronize(handle))
+
+    def close(self) -> None:
+        self._hvd.shutdown()
+
+
+class Native:
+    def __init__(self, cluster: Cluster, device: Device) -> None:
+        if "MASTER_ADDR" not in os.environ:
+            raise Refusal(
+                f"The native strategy needs MASTER_ADDR, which {cluster.launcher} does not set. "
+                "Start the job with `inv` or torchrun."
+            )
+        backend = "cpu:gloo,cuda:nccl" if device.is_gpu else "gloo"
+        dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        cluster.check_size("torch.distributed", self.size)
+
+    def sum(self, values: Floats) -> Floats:
+        tensor = torch.tensor(values)
+        dist.all_reduce(tensor)
+        return tensor.numpy()
+
+    def broadcast(self, values: Tensor) -> Tensor:
+        dist.broadcast(values, src=0)
+        return values
+
+    def sum_gradients_of(self, model: nn.Module) -> GradientSum:
+        return Ddp(model)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+
+class Alone:
+    rank, size = 0, 1
+
+    def sum(self, values: Floats) -> Floats:
+        return values
+
+    def broadcast(self, values: Tensor) -> Tensor:
+        return values
+
+    def sum_gradients_of(self, model: nn.Module) -> GradientSum:
+        return FlatBuckets(model, start_sum=lambda bucket, name: lambda: None)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,70 @@
+"""How workers reach a common view. All of it is built on one operation: a sum over workers.
+
+Every worker must make the same calls in the same order, or the others wait for it.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.errors import Refusal, TrainingError
+
+Floats = NDArray[np.float64]
+
+
+class Team(Protocol):
+    rank: int
+    size: int
+
+    def sum(self, values: Floats) -> Floats: ...
+
+
+def gather(team: Team, values: Floats) -> Floats:
+    """Every worker's values, a row for each."""
+    rows = np.zeros((team.size, *values.shape))
+    rows[team.rank] = values
+    return team.sum(rows)
+
+
+def gather_json(team: Team, value: object) -> list[Any]:
+    text = json.dumps(value).encode()
+    longest = int(gather(team, np.array([float(len(text))])).max())
+    rows = gather(team, np.frombuffer(text.ljust(longest), np.uint8).astype(np.float64))
+    return [json.loads(row.astype(np.uint8).tobytes()) for row in rows]
+
+
+def anyone(team: Team, wish: object) -> bool:
+    """True on all workers if `wish` is true on any."""
+    return bool(team.sum(np.array([float(bool(wish))]))[0])
+
+
+def check_same_facts(team: Team, facts: Mapping[str, object]) -> None:
+    """Workers with different data or flags would each follow a different plan."""
+    first, *others = gather_json(team, facts)
+    for rank, other in enumerate(others, start=1):
+        for name in first:
+            if other[name] != first[name]:
+                raise Refusal(
+                    f"Workers disagree on {name}: rank 0 has {first[name]} and rank {rank} has "
+                    f"{other[name]}. Give every node the same code, data and flags."
+                )
+
+
+def check_weights(team: Team, magnitudes: Mapping[str, float], step: int) -> None:
+    """Stop unless each weight, given as the sum of its absolute values, is finite and shared."""
+    rows = gather(team, np.array(list(magnitudes.values()), np.float64))
+    for name, column in zip(magnitudes, rows.T, strict=True):
+        if not np.isfinite(column).all():
+            raise TrainingError(
+                f"{name} is NaN or infinite after step {step}, so no model was saved. "
+                "Lower --learning-rate, or try --precision fp32."
+            )
+        # Not exact, because different kinds of processor round the same update differently.
+        if not np.allclose(column, column[0], rtol=1e-4, atol=1e-6):
+            raise TrainingError(
+                f"{name} differs between the workers after step {step}: its gradient is not being "
+                "summed, or code changes it on some workers only."
+            )
