@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,13 @@ from tqdm import tqdm
 
 from control.runs import current_record
 from runtime.run_folder import ENDED, RunFolder
+
+# Harmless lines that the frameworks offer no switch for. The log files keep them.
+NOISE = re.compile(
+    r"^(WARNING: All log messages before absl|I0000 |E0000 .*failed call to cuInit"
+    r"|.*find_unused_parameters=True was specified).*\n",
+    re.MULTILINE,
+)
 
 
 class Tail:
@@ -27,7 +35,7 @@ class Tail:
             file.seek(self.position)
             added = file.read()
         self.position += len(added)
-        return self.decoder.decode(added)
+        return NOISE.sub("", self.decoder.decode(added))
 
     def whole_lines(self) -> list[str]:
         *lines, self.unfinished = (self.unfinished + self.text()).split("\n")

@@ -62,7 +62,9 @@ class Settings:
             shutil.copyfile(example, path)
             say("Created .env from .env.example.")
         entries = read_env_file(path) if path.exists() else {}
-        parsers = {each.name.upper(): each.metadata["parse"] for each in fields(cls) if each.metadata}
+        parsers = {
+            each.name.upper(): each.metadata["parse"] for each in fields(cls) if each.metadata
+        }
         _warn_of_near_misses(entries, list(parsers))
         for key in parsers:
             if f"DDL_{key}" in variables:

@@ -46,7 +46,9 @@ class Metrics:
 
     def __post_init__(self) -> None:
         if taken := RESERVED & {*self.names, *self.derived}:
-            raise Refusal(f"A metric cannot be called {min(taken)!r}; metrics.jsonl uses that name.")
+            raise Refusal(
+                f"A metric cannot be called {min(taken)!r}; metrics.jsonl uses that name."
+            )
         self.timed_samples, self.timed_seconds = 0, 0.0
         self._pending: list[tuple[Share, Any, Any]] = []
         self._fetch_every = 1

@@ -78,7 +78,9 @@ class Plan:
 
     def validation_shares(self, samples: int, rank: int, workers: int) -> list[Share]:
         """Every sample once, without padding. They are the same in each epoch."""
-        sizes = {at: min(self.batch_size, samples - at) for at in range(0, samples, self.batch_size)}
+        sizes = {
+            at: min(self.batch_size, samples - at) for at in range(0, samples, self.batch_size)
+        }
         return [
             Share("validation", 0, 0, start + _slice(size, rank, workers), size)
             for start, size in sizes.items()
@@ -116,7 +118,7 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser: each input bit flips about half of the output bits."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
+    return values ^ (values >> np.uint64(31))
 
 
 def _slice(size: int, rank: int, workers: int) -> Ids:

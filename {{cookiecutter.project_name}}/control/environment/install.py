@@ -78,14 +78,16 @@ def _install(python: Path, groups: list[str], imports: str) -> None:
             _run([sys.executable, "-m", "venv", str(folder)], f"Could not create {folder}.")
         uv = [sys.executable, "-m", "uv", "pip", "install", f"--python={python}"]
         _run([*uv, *requirements(*groups)], "Installing failed; check the pins in pyproject.toml.")
-        # uv leaves no bytecode. Make it once here, or every worker would, at several times the cost.
+        # uv leaves no bytecode. Make it once here, or every worker would at the same time.
         writing = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
         subprocess.run([python, "-c", f"import {imports}"], env=writing, capture_output=True)
         stamp.write_text(json.dumps(installed | wanted))
 
 
 def _build_horovod(python: Path, gpu: bool) -> None:
-    toolkit = os.environ.get("CUDA_HOME") or shutil.which("nvcc") or Path("/usr/local/cuda").exists()
+    toolkit = (
+        os.environ.get("CUDA_HOME") or shutil.which("nvcc") or Path("/usr/local/cuda").exists()
+    )
     in_conda = (python.parent.parent / "conda-meta").exists()
     with_nccl = gpu and (toolkit or (python.parent / "nvcc").exists())
     command = [str(python), str(ENVIRONMENTS / "build_horovod.py"), *["--gpu"] * bool(with_nccl)]

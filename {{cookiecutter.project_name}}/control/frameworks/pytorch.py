@@ -14,7 +14,13 @@ def native_launcher(python: str, workers: int) -> list[str]:
 
 
 def uses_native_strategy(script: Script) -> bool:
-    libraries = ("accelerate", "deepspeed", "lightning", "pytorch_lightning", "transformers.Trainer")
+    libraries = (
+        "accelerate",
+        "deepspeed",
+        "lightning",
+        "pytorch_lightning",
+        "transformers.Trainer",
+    )
     return script.imports_any(*libraries) or script.mentions(
         "init_process_group", "init_device_mesh", "DistributedDataParallel"
     )

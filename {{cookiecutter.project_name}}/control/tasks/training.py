@@ -58,7 +58,9 @@ def _with_flags(**own_help: str) -> Callable[[Callable[..., None]], Task[Any]]:
     def decorate(body: Callable[..., None]) -> Task[Any]:
         *own, _ = inspect.signature(body).parameters.values()
         kind = inspect.Parameter.KEYWORD_ONLY
-        shared = [inspect.Parameter(each.name, kind, default=each.default) for each in fields(Flags)]
+        shared = [
+            inspect.Parameter(each.name, kind, default=each.default) for each in fields(Flags)
+        ]
         body.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
         return task(help=HELP | own_help, iterable=["env", "secret"])(body)
 

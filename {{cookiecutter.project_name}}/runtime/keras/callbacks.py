@@ -30,7 +30,12 @@ BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_tra
 
 class Callbacks:
     def __init__(
-        self, given: Sequence[Callback], model: keras.Model, team: Team, plan: Plan, schedule: Schedule
+        self,
+        given: Sequence[Callback],
+        model: keras.Model,
+        team: Team,
+        plan: Plan,
+        schedule: Schedule,
     ) -> None:
         if any(isinstance(each, keras.callbacks.BackupAndRestore) for each in given):
             raise Refusal(

@@ -44,7 +44,9 @@ class Loader:
         self.device = device
         processes = options.loader_processes
         if processes is None:
-            processes = max(1, machine.default_loader_processes(run.cluster.local_size, device.is_gpu))
+            processes = max(
+                1, machine.default_loader_processes(run.cluster.local_size, device.is_gpu)
+            )
         self.ahead = processes * PREFETCH
         self.pool = None
         if processes:

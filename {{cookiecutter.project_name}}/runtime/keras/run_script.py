@@ -51,7 +51,8 @@ class AfterImport(MetaPathFinder):
 def guard_distributed_optimizer(horovod_keras: Any) -> None:
     """Make it an error, where Horovod would silently leave the gradients unaveraged."""
     create, hvd = horovod_keras.create_distributed_optimizer, horovod_keras.hvd
-    make_tape, tapes_made = hvd.DistributedGradientTape, []
+    make_tape = hvd.DistributedGradientTape
+    tapes_made: list[bool] = []
 
     def make_counted_tape(*args: Any, **kwargs: Any) -> Any:
         tapes_made[:] = [True]

@@ -82,7 +82,11 @@ class Trainer:
             # Divided by the whole batch, so that the sum over the workers is its mean.
             loss = self.optimizer.scale_loss(row[0] / batch_size)
         buckets = self._buckets.pack(tape.gradient(loss, [each.value for each in self._variables]))
-        return (buckets, row) if earlier is None else tf.nest.map_structure(tf.add, earlier, (buckets, row))
+        return (
+            (buckets, row)
+            if earlier is None
+            else tf.nest.map_structure(tf.add, earlier, (buckets, row))
+        )
 
     def _finish(self, batch: Any, batch_size: tf.Tensor, earlier: Sums | None) -> tf.Tensor:
         if batch is None:  # the others still wait for this worker's part of the sum

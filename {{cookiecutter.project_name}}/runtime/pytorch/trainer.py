@@ -147,7 +147,9 @@ def _allow_one_value(model: nn.Module, samples: int | None) -> Iterator[None]:
             paused.append(layer.eval())
 
     layers = model.modules() if samples == 1 else ()
-    hooks = [each.register_forward_pre_hook(pause) for each in layers if isinstance(each, _BatchNorm)]
+    hooks = [
+        each.register_forward_pre_hook(pause) for each in layers if isinstance(each, _BatchNorm)
+    ]
     yield
     for hook in hooks:
         hook.remove()

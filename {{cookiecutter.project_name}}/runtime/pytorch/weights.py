@@ -23,4 +23,6 @@ def load_weights(model: nn.Module, path: Path) -> None:
     try:
         model.load_state_dict(load_file(path))
     except (SafetensorError, RuntimeError) as error:
-        raise Refusal(f"--weights {path} is not a safetensors file of this model: {error}") from error
+        raise Refusal(
+            f"--weights {path} is not a safetensors file of this model: {error}"
+        ) from error

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A generated project whose environment the tests and benchmarks borrow.
+PROJECT := .build/project
+# For `make demo ARGS="--strategy native"`, or `make test ARGS="-k answers"`.
+ARGS ?=
+# uv leaves no bytecode, and without it every command starts slowly.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test test-full lint benchmark project training-environment
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
+
+demo: .venv/installed ## Generate ./demo, and train on handwritten digits with 2 workers
+	test -d demo || $(BIN)/cookiecutter . --no-input project_name=demo type=pytorch_template
+	$(MAKE) -C demo demo
+
+test: training-environment ## Run the tests, with frameworks and strategies in pairs
+	$(BIN)/pytest -m "not full" $(ARGS)
+
+test-full: training-environment ## Run all the tests, on every combination
+	$(BIN)/pytest $(ARGS)
+
+lint: project ## Check style and types, here and in a generated project
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(MAKE) -C $(PROJECT) lint
+
+benchmark: training-environment ## Time our ResNet-50 step beside a plain loop
+	cd $(PROJECT) && .venv/bin/python ../../benchmarks/resnet_step.py $(ARGS)
+
+project: .venv/installed
+	rm -rf .build/new
+	$(BIN)/cookiecutter . --no-input --output-dir .build/new project_name=project >/dev/null
+	mkdir -p $(PROJECT)
+	find $(PROJECT) -mindepth 1 -maxdepth 1 ! -name .venv ! -name .mypy_cache -exec rm -rf {} +
+	cp -R .build/new/project/. $(PROJECT)
+	$(MAKE) -C $(PROJECT) install
+
+training-environment: project
+	cd $(PROJECT) && CUDA_VISIBLE_DEVICES= .venv/bin/inv environments.install
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group dev
+	@touch $@

@@ -1,0 +1,143 @@
+"""Generated projects and their runs, as the tests see them."""
+
+import io
+import json
+import os
+import subprocess
+import uuid
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from cookiecutter.main import cookiecutter
+from safetensors.numpy import load_file
+
+TESTS = Path(__file__).parent
+TEMPLATE = TESTS.parent
+BIN = TEMPLATE / ".build" / "project" / ".venv" / "bin"
+PROMPTS = json.loads((TEMPLATE / "cookiecutter.json").read_text())
+PREFIX = {"pytorch": "pytorch", "tensorflow": "tf"}
+EVERY_PAIR = [(framework, strategy) for framework in PREFIX for strategy in ("horovod", "native")]
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def pairs(*quick):
+    """Every framework under every strategy. Only the `quick` pairs are in `make test`."""
+    cases = [pair if pair in quick else full(*pair) for pair in EVERY_PAIR]
+    return pytest.mark.parametrize(("framework", "strategy"), cases)
+
+
+def require(present, reason):
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def generate(folder, template=TEMPLATE, **answers):
+    settings = {"replay_dir": str(folder / ".replay"), "cookiecutters_dir": str(folder / ".clones")}
+    made = cookiecutter(
+        str(template),
+        no_input=True,
+        extra_context=answers,
+        output_dir=str(folder),
+        default_config=settings,
+    )
+    return Project(Path(made))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@dataclass(frozen=True)
+class Project:
+    path: Path
+
+    def options(self, variables):
+        require((BIN / "inv").exists(), "Run the tests with `make test`, which sets them up.")
+        inherited = {key: value for key, value in os.environ.items() if key[:4] != "DDL_"}
+        ours = {
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": str(TESTS / "guard"),
+            "DDL_TRAINING_PYTHON": str(BIN / "python"),
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+        merged = {key: str(value) for key, value in (inherited | ours | variables).items()}
+        return {"cwd": self.path, "env": merged, "text": True, "stdin": subprocess.DEVNULL}
+
+    def call(self, *command, status=0, **variables):
+        done = subprocess.run(
+            list(map(str, command)), capture_output=True, timeout=900, **self.options(variables)
+        )
+        done.output = done.stdout + done.stderr
+        assert done.returncode == status, done.output
+        return done
+
+    def refusal(self, *arguments, **variables):
+        output = self.call("inv", *arguments, status=2, **variables).output
+        assert "Traceback" not in output
+        return output
+
+    def new_run(self):
+        return Run(self.path / "runs" / f"run-{uuid.uuid4().hex[:8]}")
+
+    def submit(self, *task, arguments=(), status=0, **variables):
+        run = self.new_run()
+        command = ["inv", *task, "--name", run.path.name, "--", *arguments]
+        run.output = self.call(*command, status=status, **variables).output
+        return run
+
+    def submit_script(self, script, framework, strategy, workers, *flags, **options):
+        how = ["--framework", framework, "--strategy", strategy, "--processes", workers]
+        return self.submit("submit", script, *how, *flags, **options)
+
+    def edit(self, file, old, new):
+        text = (self.path / file).read_text()
+        assert old in text
+        (self.path / file).write_text(text.replace(old, new))
+
+
+@dataclass
+class Run:
+    path: Path
+    output: str = ""
+
+    @property
+    def record(self):
+        return json.loads((self.path / "run.json").read_text())
+
+    def metrics(self, phase=None):
+        lines = read_lines(self.path / "metrics.jsonl")
+        return [line for line in lines if phase in (None, line["phase"])]
+
+    def batches(self, phase="train"):
+        """The sample ids of each step, over all ranks."""
+        steps = {}
+        for path in sorted(self.path.glob("trace/rank-*.jsonl")):
+            for line in read_lines(path):
+                if line["phase"] == phase:
+                    steps.setdefault(line["step"], []).extend(line["samples"])
+        return [steps[step] for step in sorted(steps)]
+
+    def weights(self):
+        if (file := self.path / "model" / "model.safetensors").exists():
+            return load_file(file)
+        weights = {}
+
+        def keep(name, item):
+            if isinstance(item, h5py.Dataset):
+                weights[name] = item[()]
+
+        with zipfile.ZipFile(self.path / "model" / "model.keras") as archive:
+            h5py.File(io.BytesIO(archive.read("model.weights.h5")))["layers"].visititems(keep)
+        return weights
+
+    def distance(self, other):
+        ours, theirs = self.weights(), other.weights()
+        assert ours.keys() == theirs.keys()
+        return np.max([np.abs(ours[name] - theirs[name]).max() for name in ours])

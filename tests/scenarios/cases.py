@@ -1,0 +1,99 @@
+"""Small training runs, several to a launch, because starting a framework is what takes the time."""
+
+import functools
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+
+TWENTY_STEPS = ("--steps", "20", "--batch-size", "32", "--precision", "fp32", "--trace")
+RATE = 0.5
+FLAGS = {
+    "augmented": "--samples 24 --epochs 3 --loader-processes 2",
+    "starter": " ".join(TWENTY_STEPS),
+    "starter_again": " ".join(TWENTY_STEPS),
+    "augmented_again": "--samples 24 --epochs 3",
+    "short_batch": "--samples 25 --epochs 2",
+    "accumulated": "--samples 29 --epochs 2 --micro-batch 2",
+    "batch_statistics": "--samples 96 --epochs 2 --batch-size 12",
+    "stop": "--samples 64",
+    "hooks": "--samples 24 --epochs 9",
+    "nan": "--samples 64",
+    "exit": "--samples 64",
+}
+
+
+def point(index):
+    """Four features and one of three classes."""
+    label = index % 3
+    features = np.random.default_rng(index).normal(size=4) + np.eye(4)[label]
+    return features.astype(np.float32), label
+
+
+class Points:
+    def __init__(self, count, change=None):
+        self.count, self.change = count, change
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        features, label = point(index)
+        return {"features": self.change(index, features) if self.change else features}, label
+
+
+def load_data(options):
+    from runtime.samples import Data
+
+    def note_draws(index, features):
+        with (options.outputs / f"draws-{os.getpid()}.jsonl").open("a") as file:
+            print(json.dumps([index, np.random.random(), random.random()]), file=file)
+        return features
+
+    def fail_at_step_3(index, features):
+        if index in options.plan(options.samples, options.workers).share(3, 1, options.workers).ids:
+            return features * np.nan if options.case == "nan" else sys.exit(3)
+        return features
+
+    def shift(index, features):
+        return features + 10 * options.rank
+
+    changes = {"augmented": note_draws, "augmented_again": note_draws, "batch_statistics": shift}
+    changes |= {"nan": fail_at_step_3, "exit": fail_at_step_3}
+    options.outputs.mkdir(parents=True, exist_ok=True)
+    return Data(Points(options.samples, changes.get(options.case)), Points(7))
+
+
+def run_cases(loop, starter, train):
+    """Run the cases that the command line names. They share one connection between the workers."""
+    from runtime.cluster import Cluster
+    from runtime.options import Options
+
+    connect, cluster, outputs = loop.connect, Cluster.detect(), Path("outputs").resolve()
+
+    @functools.cache
+    def connect_once(cluster, device):
+        team = connect(cluster, device)
+        team.close = lambda: None
+        return team
+
+    loop.connect = connect_once
+    for case in sys.argv[1:]:
+        os.environ["DDL_RUN_DIR"] = str(outputs / case)
+        os.environ.pop("DDL_DATA", None)
+        sys.argv[1:] = ["--loader-processes", "0", *FLAGS[case].split()]
+        if case.startswith("starter"):
+            starter.main()
+            continue
+        options = Options.from_command_line(
+            add_flags=lambda parser: parser.add_argument("--samples", type=int),
+            batch_size=8,
+            learning_rate=RATE,
+            precision="fp32",
+            trace=True,
+        )
+        options.case, options.rank, options.workers = case, cluster.rank, cluster.size
+        train(options)

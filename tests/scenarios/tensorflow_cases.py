@@ -1,0 +1,45 @@
+import keras
+
+import cases
+import runtime.options  # noqa: F401 (tells `inv submit` that this script suits both strategies)
+from runtime.keras import loop
+from workloads.tensorflow_experiment import train as starter
+
+
+class StopAtStep3(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        self.model.stop_training = batch == 2
+
+
+def build_model(data, options):
+    values = features = keras.Input((4,), name="features")
+    if options.case == "batch_statistics":
+        values = keras.layers.BatchNormalization(momentum=0.9, center=False, scale=False)(values)
+    outputs = keras.layers.Dense(3, kernel_initializer="zeros")(values)
+    return keras.Model({"features": features}, outputs)
+
+
+def build_callbacks(options):
+    if options.case == "hooks":
+        return [
+            keras.callbacks.EarlyStopping(min_delta=100, patience=1),
+            keras.callbacks.CSVLogger(options.outputs / "log.csv", append=True),
+            keras.callbacks.ModelCheckpoint(options.outputs / "epoch-{epoch}.keras"),
+            keras.callbacks.LearningRateScheduler(lambda epoch: 0.5 / 2**epoch),
+        ]
+    return [StopAtStep3()] if options.case == "stop" and options.rank == 1 else []
+
+
+def train(options):
+    loop.train(
+        options,
+        cases.load_data,
+        build_model,
+        lambda options: keras.optimizers.SGD(options.learning_rate),
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=None),
+        metrics={"accuracy": keras.metrics.sparse_categorical_accuracy},
+        build_callbacks=build_callbacks,
+    )
+
+
+cases.run_cases(loop, starter, train)

@@ -1,0 +1,171 @@
+"""Three real workers compute what one would, in each framework under each strategy."""
+
+import numpy as np
+import pytest
+
+from projects import EVERY_PAIR, PREFIX, TESTS, Run, pairs, read_lines
+from scenarios.cases import FLAGS, RATE, TWENTY_STEPS, point
+
+
+class Launch:
+    def __init__(self, project, framework, strategy):
+        self.framework = framework
+        # The last case ends the launch with an error.
+        names = [name for name in FLAGS if name != "exit"]
+        script = TESTS / "scenarios" / f"{framework}_cases.py"
+        self.run = project.submit_script(script, framework, strategy, 3, arguments=names, status=1)
+
+    def __getitem__(self, case):
+        run = Run(self.run.path / "outputs" / case)
+        expected = "failed" if case == "nan" else "completed"
+        assert run.path.exists() and run.record["status"] == expected, self.run.output
+        return run
+
+
+@pytest.fixture(scope="module", params=EVERY_PAIR, ids="-".join)
+def launch(request, project):
+    return Launch(project, *request.param)
+
+
+def points(ids):
+    features, labels = zip(*map(point, ids), strict=True)
+    return np.array(features, np.float64), np.array(labels)
+
+
+def softmax(logits):
+    return np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+
+
+def loss_and_accuracy(logits, labels):
+    loss = -np.log(softmax(logits)[np.arange(len(labels)), labels]).mean()
+    return pytest.approx((loss, (logits.argmax(axis=1) == labels).mean()), rel=1e-5)
+
+
+def dense_layer(run):
+    weights = run.weights()
+    if "dense.weight" in weights:
+        return weights["dense.weight"].T, weights["dense.bias"]
+    return weights["dense/vars/0"], weights["dense/vars/1"]
+
+
+def train_in_numpy(batches):
+    kernel, bias, losses = np.zeros((4, 3)), np.zeros(3), []
+    for features, labels in map(points, batches):
+        chances = softmax(features @ kernel + bias)
+        losses.append(-np.log(chances[np.arange(len(labels)), labels]).mean())
+        errors = (chances - np.eye(3)[labels]) / len(labels)
+        kernel, bias = kernel - RATE * features.T @ errors, bias - RATE * errors.sum(axis=0)
+    return kernel, bias, losses
+
+
+def draws(run):
+    files = run.path.glob("outputs/draws-*.jsonl")
+    return {tuple(line) for file in files for line in read_lines(file)}
+
+
+def test_three_workers_end_within_1e_5_of_one(launch, alone):
+    one, three = alone(f"{launch.framework}_experiment", *TWENTY_STEPS), launch["starter"]
+    assert (one.record["world_size"], three.record["world_size"]) == (1, 3)
+    assert [len(batch) for batch in three.batches()] == [32] * 20
+    assert three.batches() == one.batches()
+    assert three.distance(one) < 1e-5
+
+
+def test_a_run_repeats_bit_for_bit(launch):
+    assert launch["starter"].distance(launch["starter_again"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes"), [("short_batch", [8, 8, 8, 1]), ("accumulated", [8, 8, 8, 5])]
+)
+def test_short_and_accumulated_batches_give_the_weights_of_plain_sgd(launch, case, sizes):
+    run = launch[case]
+    kernel, bias, losses = train_in_numpy(run.batches())
+    assert [line["samples"] for line in run.metrics("train")] == sizes * 2
+    assert [line["loss"] for line in run.metrics("train")] == pytest.approx(losses, rel=1e-5)
+    for ours, expected in zip(dense_layer(run), (kernel, bias), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_validation_scores_seven_samples_once_each(launch):
+    run, (features, labels) = launch["short_batch"], points(range(7))
+    (kernel, bias), last = dense_layer(run), run.metrics()[-1]
+    assert (last["phase"], last["step"], last["samples"]) == ("validation", 8, 7)
+    assert sorted(run.batches("validation")[-1]) == list(range(7))
+    assert (last["loss"], last["accuracy"]) == loss_and_accuracy(features @ kernel + bias, labels)
+
+
+def test_each_epoch_has_its_own_complete_order_and_a_rerun_has_the_same(launch):
+    orders = np.reshape(launch["augmented"].batches(), (3, 24)).tolist()
+    assert [sorted(order) for order in orders] == [list(range(24))] * 3
+    assert len(set(map(tuple, orders))) == 3
+    assert launch["augmented_again"].batches() == launch["augmented"].batches()
+
+
+def test_random_draws_differ_by_sample_and_epoch_but_not_by_loader_process(launch):
+    with_loaders = draws(launch["augmented"])
+    assert len({value for _, *values in with_loaders for value in values}) == 24 * 3 * 2
+    assert draws(launch["augmented_again"]) == with_loaders
+
+
+def test_the_saved_batch_statistics_score_what_was_logged(launch):
+    run, (features, labels) = launch["batch_statistics"], points(range(7))
+    weights, (kernel, bias), last = run.weights(), dense_layer(run), run.metrics()[-1]
+    names = ["norm.running_mean", "norm.running_var"]
+    names += ["batch_normalization/vars/0", "batch_normalization/vars/1"]
+    mean, variance = (weights[name] for name in names if name in weights)
+    logits = (features - mean) / np.sqrt(variance + 1e-3) @ kernel + bias
+    assert (last["loss"], last["accuracy"]) == loss_and_accuracy(logits, labels)
+
+
+def test_when_one_worker_asks_to_stop_all_stop_and_save(launch):
+    run = launch["stop"]
+    assert [line["step"] for line in run.metrics()] == [1, 2, 3, 3]
+    np.testing.assert_allclose(dense_layer(run)[0], train_in_numpy(run.batches())[0], atol=1e-6)
+
+
+def test_hooks_and_callbacks_work(launch):
+    run = launch["hooks"]
+    assert [line["epoch"] for line in run.metrics("validation")] == [1, 2]
+    if launch.framework == "tensorflow":
+        assert [line["learning_rate"] for line in run.metrics("train")] == [0.5] * 3 + [0.25] * 3
+        assert len((run.path / "outputs" / "log.csv").read_text().splitlines()) == 3
+        assert len(list(run.path.glob("outputs/epoch-*.keras"))) == 2
+
+
+def test_nan_on_one_worker_stops_all_and_saves_nothing(launch):
+    assert "NaN or infinite at step 3, on rank 1" in launch.run.output
+    assert not (launch["nan"].path / "model").exists()
+    assert launch.run.record["status"] == "failed"
+
+
+def submit_starter(project, framework, strategy, **options):
+    task = f"{PREFIX[framework]}-experiment.submit.local.synthetic"
+    how = ["--processes", 3, "--strategy", strategy]
+    return project.submit(task, *how, arguments=TWENTY_STEPS, **options)
+
+
+@pairs()
+def test_separate_launches_of_the_task_repeat_bit_for_bit(project, alone, framework, strategy):
+    first, second = (submit_starter(project, framework, strategy) for _ in range(2))
+    assert first.distance(second) == 0
+    assert first.distance(alone(f"{framework}_experiment", *TWENTY_STEPS)) < 1e-5
+
+
+@pairs()
+def test_without_the_all_reduce_the_run_stops_and_the_weights_would_differ(
+    own_project, alone, framework, strategy
+):
+    if framework == "tensorflow":
+        summing = 'self.strategy.sum_buckets(buckets, "gradients")'
+        own_project.edit("runtime/keras/trainer.py", summing, "buckets")
+    else:
+        summing = "strategy.sum_gradients_of(model)"
+        local = "__import__('runtime.pytorch.strategies', fromlist=['x']).Alone()"
+        own_project.edit("runtime/pytorch/trainer.py", summing, f"{local}.sum_gradients_of(model)")
+    stopped = submit_starter(own_project, framework, strategy, status=1)
+    assert "differs between the workers" in stopped.output
+
+    own_project.edit("runtime/team.py", "if not np.allclose(", "if False and np.allclose(")
+    unchecked = submit_starter(own_project, framework, strategy)
+    assert unchecked.distance(alone(f"{framework}_experiment", *TWENTY_STEPS)) > 1e-3

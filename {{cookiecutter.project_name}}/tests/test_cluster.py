@@ -1,0 +1,48 @@
+import json
+import logging
+
+import pytest
+
+from runtime import machine
+from runtime.cluster import Cluster
+from runtime.errors import Refusal
+
+MPIRUN = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
+
+
+def test_a_worker_finds_its_place_in_tf_config():
+    roles = {"chief": ["a:1"], "worker": ["b:1", "b:2"]}
+    config = json.dumps({"cluster": roles, "task": {"type": "worker", "index": 1}})
+    cluster = Cluster.detect({"TF_CONFIG": config})
+    assert (cluster.rank, cluster.size, cluster.local_rank, cluster.local_size) == (2, 3, 1, 2)
+
+
+def test_the_innermost_launcher_counts():
+    cluster = Cluster.detect({**MPIRUN, "RANK": "5", "WORLD_SIZE": "8"})
+    assert (cluster.rank, cluster.size, cluster.strategy) == (5, 8, "native")
+
+
+def test_mpirun_is_refused_when_horovod_has_no_mpi():
+    with pytest.raises(Refusal, match="mpirun started 2 workers.*no MPI"):
+        Cluster.detect(MPIRUN).check_mpi(horovod_has_mpi=False)
+
+
+def test_more_workers_than_gpus_are_refused_but_any_number_runs_on_the_cpu():
+    machine.check_gpu_count(4, gpus=0)
+    with pytest.raises(Refusal, match="4 workers.*2 visible"):
+        machine.check_gpu_count(4, gpus=2)
+
+
+def test_horovod_without_nccl_warns_on_gpus_only(caplog):
+    with caplog.at_level(logging.WARNING):
+        machine.warn_without_nccl(on_gpu=False, horovod_has_nccl=False)
+        assert not caplog.text
+        machine.warn_without_nccl(on_gpu=True, horovod_has_nccl=False)
+    assert "no NCCL" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision"), [((6, 0), "fp32"), ((7, 5), "fp16"), ((9, 0), "bf16")]
+)
+def test_the_precision_follows_from_the_gpu(capability, precision):
+    assert machine.choose_precision("auto", capability) == precision
