@@ -72,7 +72,7 @@ class Project:
 
     def call(self, *command, status=0, **variables):
         done = subprocess.run(
-            list(map(str, command)), capture_output=True, timeout=900, **self.options(variables)
+            list(map(str, command)), capture_output=True, timeout=300, **self.options(variables)
         )
         done.output = done.stdout + done.stderr
         assert done.returncode == status, done.output

@@ -27,7 +27,8 @@ def send(
 
     stream = sys.stderr if as_json else sys.stdout
     try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
         say(f"Started {job.id} on {run.read()['world_size']} worker(s), strategy {job.strategy}.")
         follow(run, stream)
     except KeyboardInterrupt:

@@ -41,4 +41,7 @@ def test_a_sample_is_as_likely_at_one_position_as_at_another():
 
 def test_the_order_is_the_one_that_stored_runs_have_used():
     assert PLAN_VERSION == 1
-    assert batches(Plan(10, 10, seed=0, epochs=2), 1) == [[9, 0, 4, 1, 3, 6, 2, 7, 5, 8], [2, 0, 4, 8, 1, 6, 5, 7, 3, 9]]
+    assert batches(Plan(10, 10, seed=0, epochs=2), 1) == [
+        [9, 0, 4, 1, 3, 6, 2, 7, 5, 8],
+        [2, 0, 4, 8, 1, 6, 5, 7, 3, 9],
+    ]

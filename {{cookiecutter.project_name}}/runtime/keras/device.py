@@ -54,4 +54,6 @@ class Device:
         keras.utils.set_random_seed(seed % 2**31)
 
     def wait(self) -> None:
-        tf.test.experimental.sync_devices()
+        # sync_devices() would also try the other workers' devices, and fail.
+        with tf.device("GPU:0" if self.is_gpu else "CPU:0"):
+            tf.raw_ops.SyncDevice()

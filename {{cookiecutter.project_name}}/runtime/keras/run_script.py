@@ -82,6 +82,29 @@ def guard_distributed_optimizer(horovod_keras: Any) -> None:
     horovod_keras.create_distributed_optimizer = create_guarded
 
 
+def mend_momentum_correction(callbacks: Any) -> None:
+    """Horovod's rate callbacks set the momentum, which in newer optimizers is no variable.
+
+    Scaling the velocity by the change of the rate does the same job.
+    """
+    schedule = callbacks.LearningRateScheduleCallbackImpl
+    adjust = schedule._adjust_learning_rate
+
+    def adjust_and_correct(self: Any, epoch: float) -> None:
+        optimizer, wanted = self.model.optimizer, self.momentum_correction
+        if not wanted or not isinstance(getattr(optimizer, "momentum", None), (int, float)):
+            adjust(self, epoch)
+            return
+        old_rate, self.momentum_correction = float(optimizer.lr), False
+        adjust(self, epoch)
+        self.momentum_correction = True
+        velocities = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
+        for velocity in velocities if old_rate and optimizer.momentum else []:
+            velocity.assign(velocity * (float(optimizer.lr) / old_rate))
+
+    schedule._adjust_learning_rate = adjust_and_correct
+
+
 def main() -> None:
     _, mode, *sys.argv = sys.argv
     sys.path[0] = str(Path(sys.argv[0]).absolute().parent)
@@ -91,6 +114,7 @@ def main() -> None:
         os.environ["TF_USE_LEGACY_KERAS"] = "1"
         sys.meta_path.insert(0, KerasIsTfKeras())
     sys.meta_path.insert(0, AfterImport("horovod._keras", guard_distributed_optimizer))
+    sys.meta_path.insert(0, AfterImport("horovod._keras.callbacks", mend_momentum_correction))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

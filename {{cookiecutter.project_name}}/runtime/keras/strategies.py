@@ -43,11 +43,13 @@ class Buckets:
         self.types = [tf.as_dtype(each.dtype) for each in variables]
         kinds = zip(self.types, self.sizes, strict=True)
         self.layout = lay_out([(kind, kind.size * size) for kind, size in kinds])
+        # TensorFlow would work out an all-reduce of constant zeros once, and then skip it.
+        self._zero = tf.Variable(0.0, trainable=False)
 
     def pack(self, tensors: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
         def flat(index: int) -> tf.Tensor:
             if tensors[index] is None:
-                return tf.zeros(self.sizes[index], self.types[index])
+                return tf.fill([self.sizes[index]], tf.cast(self._zero, self.types[index]))
             return tf.reshape(tf.convert_to_tensor(tensors[index]), [self.sizes[index]])
 
         return [tf.concat([flat(index) for index in bucket], 0) for bucket in self.layout]

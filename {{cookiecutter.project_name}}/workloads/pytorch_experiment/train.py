@@ -1,6 +1,6 @@
 """A starter for your own PyTorch model. This is the only file that you have to change.
 
-    inv pytorch-experiment.submit.local.images --processes 2 -- --learning-rate 0.02
+    inv pytorch-experiment.submit.local.images --processes 2 -- --learning-rate 0.01
     python -m workloads.pytorch_experiment.train --help    # one worker, as under a debugger
 
 Write it as if for one worker: the loop takes care of the others. See docs/your-model.md.
@@ -23,17 +23,16 @@ def load_data(options: Options) -> Data:
 
 
 def build_model(data: Data, options: Options) -> nn.Module:
-    side = (options.image_size + 3) // 4  # after pooling twice
+    """It has no ReLU or max-pooling, whose kinks make a rounding error grow quickly."""
+    side = (options.image_size + 3) // 4  # after halving twice
     return nn.Sequential(
-        nn.Conv2d(3, 32, kernel_size=3, padding=1),
-        nn.ReLU(),
-        nn.MaxPool2d(2, ceil_mode=True),
-        nn.Conv2d(32, 64, kernel_size=3, padding=1),
-        nn.ReLU(),
-        nn.MaxPool2d(2, ceil_mode=True),
+        nn.Conv2d(3, 32, kernel_size=5, stride=2, padding=2),
+        nn.GELU(),
+        nn.Conv2d(32, 64, kernel_size=5, stride=2, padding=2),
+        nn.GELU(),
         nn.Flatten(),
         nn.Linear(64 * side * side, 128),
-        nn.ReLU(),
+        nn.GELU(),
         nn.Linear(128, len(data.classes)),
     )
 
@@ -55,7 +54,7 @@ def accuracy(outputs: Tensor, labels: Tensor) -> Tensor:
 
 def main() -> None:
     options = Options.from_command_line(
-        models=["small"], epochs=8, batch_size=64, learning_rate=0.05, image_size=28
+        models=["small"], epochs=8, batch_size=64, learning_rate=0.02, image_size=28
     )
     train(
         options,

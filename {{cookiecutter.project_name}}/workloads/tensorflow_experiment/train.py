@@ -1,6 +1,6 @@
 """A starter for your own Keras model. This is the only file that you have to change.
 
-    inv tf-experiment.submit.local.images --processes 2 -- --learning-rate 0.02
+    inv tf-experiment.submit.local.images --processes 2 -- --learning-rate 0.01
     python -m workloads.tensorflow_experiment.train --help    # one worker, as under a debugger
 
 Write it as if for one worker: the loop takes care of the others. See docs/your-model.md.
@@ -22,16 +22,15 @@ def load_data(options: Options) -> Data:
 
 
 def build_model(data: Data, options: Options) -> keras.Model:
+    """It has no ReLU or max-pooling, whose kinks make a rounding error grow quickly."""
     return keras.Sequential(
         [
             keras.Input((options.image_size, options.image_size, 3), dtype="uint8"),
             layers.Rescaling(1 / 127.5, offset=-1),  # images reach the device as uint8
-            layers.Conv2D(32, 3, padding="same", activation="relu"),
-            layers.MaxPooling2D(padding="same"),
-            layers.Conv2D(64, 3, padding="same", activation="relu"),
-            layers.MaxPooling2D(padding="same"),
+            layers.Conv2D(32, 5, strides=2, padding="same", activation="gelu"),
+            layers.Conv2D(64, 5, strides=2, padding="same", activation="gelu"),
             layers.Flatten(),
-            layers.Dense(128, activation="relu"),
+            layers.Dense(128, activation="gelu"),
             layers.Dense(len(data.classes)),
         ]
     )
@@ -48,7 +47,7 @@ def build_callbacks(options: Options) -> list[keras.callbacks.Callback]:
 
 def main() -> None:
     options = Options.from_command_line(
-        models=["small"], epochs=8, batch_size=64, learning_rate=0.05, image_size=28
+        models=["small"], epochs=8, batch_size=64, learning_rate=0.02, image_size=28
     )
     train(
         options,

@@ -1,0 +1,183 @@
+"""When something goes wrong: a true status, a clear message, and nothing left running."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from projects import BIN, PREFIX, TESTS, pairs, require
+
+PROBE = TESTS / "scripts" / "probe.py"
+STARTER = "pytorch-experiment.submit.local.synthetic"
+
+
+def processes_of(run):
+    everyone = psutil.process_iter(["environ"], ad_value=None)
+    return [p for p in everyone if (p.info["environ"] or {}).get("DDL_RUN_DIR") == str(run.path)]
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.fixture
+def start(project):
+    """Start a task as a terminal would, in a process group of its own."""
+    run, started = project.new_run(), []
+
+    def start_task(*task, arguments=(), until):
+        command = ["inv", *task, "--processes", "2", "--name", run.path.name, "--", *arguments]
+        options = project.options({}) | {"start_new_session": True, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, **options))
+        wait_until(lambda: (run.path / until).exists() or started[0].poll(), 180)
+        return started[0], run
+
+    yield start_task
+    for process in [*started, *processes_of(run)]:
+        process.kill()
+
+
+def start_probe(start, *flags):
+    how = ["--framework", "tensorflow", "--strategy", "native", "--env", "PROBE=wait"]
+    return start("submit", PROBE, *how, *flags, until="outputs/given-1.json")
+
+
+@pairs(("pytorch", "horovod"), ("pytorch", "native"), ("tensorflow", "native"))
+def test_rank_1s_failure_ends_the_task_and_is_shown(project, framework, strategy):
+    run = project.submit_script(PROBE, framework, strategy, 2, status=1, PROBE="fail")
+    failed_at = json.loads((run.path / "logs" / "rank-1.exit").read_text())["time"]
+    assert time.time() - failed_at < 30
+    assert "rank one gives up" in run.output
+    assert "rank 1 exited with status 3" in run.output
+    assert (run.record["status"], processes_of(run)) == ("failed", [])
+
+
+@pairs()
+def test_a_worker_that_exits_in_mid_training_is_the_one_that_is_blamed(
+    project, framework, strategy
+):
+    script = TESTS / "scenarios" / f"{framework}_cases.py"
+    run = project.submit_script(script, framework, strategy, 3, arguments=["exit"], status=1)
+    assert time.time() - (run.path / "logs" / "rank-1.exit").stat().st_mtime < 30
+    assert "rank 1 exited with status 3" in run.output
+    assert processes_of(run) == []
+
+
+@pairs(("pytorch", "horovod"))
+def test_ctrl_c_leaves_no_worker_or_loader(start, framework, strategy):
+    task = [f"{PREFIX[framework]}-experiment.submit.local.synthetic", "--strategy", strategy]
+    arguments = ["--epochs", "9999", "--loader-processes", "2"]
+    process, run = start(*task, arguments=arguments, until="metrics.jsonl")
+    assert len(processes_of(run)) >= 2 + 4
+    os.killpg(process.pid, signal.SIGINT)
+    errors = process.communicate(timeout=15)[1]
+    assert (process.returncode, run.record["status"]) == (1, "interrupted")
+    assert "Traceback" not in errors
+    wait_until(lambda: not processes_of(run), 1)
+
+
+def test_killing_inv_ends_the_run(start):
+    process, run = start_probe(start)
+    process.kill()
+    wait_until(lambda: not processes_of(run), 15)
+    assert run.record["status"] == "interrupted"
+
+
+def test_a_run_whose_processes_were_all_killed_does_not_stay_running(project, start):
+    process, run = start_probe(start, "--detach")
+    assert process.wait() == 0
+    assert "running" in project.call("inv", "status", run.path.name).stdout
+    for each in sorted(processes_of(run), key=psutil.Process.create_time):
+        each.kill()
+    wait_until(lambda: not processes_of(run), 15)
+    records = json.loads(project.call("inv", "runs", "--json").stdout)
+    assert {each["id"]: each["status"] for each in records}[run.path.name] == "interrupted"
+
+
+def test_cancel_ends_a_detached_run(project, start):
+    _, run = start_probe(start, "--detach")
+    project.call("inv", "cancel", run.path.name)
+    assert run.record["status"] == "cancelled"
+    wait_until(lambda: not processes_of(run), 15)
+    assert "token: None" in project.call("inv", "logs", run.path.name, "--rank", 1, status=1).stdout
+
+
+@pairs(("pytorch", "horovod"))
+def test_a_worker_that_finds_itself_alone_stops_before_step_1(project, framework, strategy):
+    run, command = project.new_run(), ["python", "-m", f"workloads.{framework}_experiment.train"]
+    task = f"{PREFIX[framework]}-experiment.submit.local.synthetic"
+    request = json.loads(project.call("inv", task, "--strategy", strategy, "--dry-run").stdout)
+    launcher_of_one = request["launcher"][:-3]
+    asked = {"DDL_WORLD_SIZE": 2, "DDL_STRATEGY": strategy, "DDL_RUN_DIR": run.path}
+    output = project.call(*launcher_of_one, *command, status=1, **asked).output
+    assert "asks for 2 workers" in output
+    assert "reports 1" in output
+    assert not (run.path / "metrics.jsonl").exists()
+
+
+def test_more_workers_than_gpus_are_refused(project, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU 0: A\\nGPU 1: B\\nGPU 2: C\\n'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    two_gpus = {"PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0,2"}
+    message = project.refusal(STARTER, "--processes", 4, **two_gpus)
+    assert "4 workers" in message
+    assert "2 visible GPU" in message
+    assert json.loads(project.call("inv", STARTER, "--dry-run", **two_gpus).stdout)["workers"] == 2
+
+
+def test_small_shared_memory_is_named_before_step_1(project):
+    shrink = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    shrink += ['mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"]
+    works = shutil.which("unshare") and subprocess.run([*shrink, "true"]).returncode == 0
+    require(works, "This needs `unshare` and mount namespaces, which Linux has.")
+    run = project.new_run()
+    large = ["--image-size", 224, "--batch-size", 128, "--loader-processes", 2]
+    train = ["python", "-m", "workloads.pytorch_experiment.train", *large]
+    output = project.call(*shrink, *train, status=2, DDL_RUN_DIR=run.path).output
+    assert "64 MB" in output
+    assert "--shm-size" in output
+    assert not (run.path / "metrics.jsonl").exists()
+
+
+def test_a_missing_compiler_offers_the_native_strategy(own_project, tmp_path):
+    # A new environment that borrows the packages, and has no Horovod in it.
+    own_project.call("python", "-m", "venv", "--without-pip", ".venv")
+    [packages] = own_project.path.glob(".venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(str(next(BIN.parent.glob("lib/*/site-packages"))))
+    shutil.copy(BIN.parent / "installed-pins.json", own_project.path / ".venv")
+    bare = {"CXX": "no-such-compiler", "XDG_CACHE_HOME": tmp_path, "DDL_TRAINING_PYTHON": ""}
+    message = own_project.refusal(STARTER, **bare)
+    assert "no-such-compiler" in message
+    assert "--strategy native" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([STARTER, "--processes", "0"], "--processes is '0'"),
+        ([STARTER, "--node-count", "2"], "Use --processes"),
+        ([STARTER, "--strategy", "mpi"], "horovod or native"),
+        ([STARTER, "--name", "../x"], "--name is '../x'"),
+        ([STARTER, "--secret", "NOT_SET"], "Set NOT_SET"),
+        (["tf-experiment.submit.local.images", "--data", "nowhere"], "no such folder"),
+        (["submit", "nothing.py", "--framework", "pytorch"], "There is no file"),
+        (["status", "nothing"], "no run called"),
+    ],
+)
+def test_bad_input_is_refused_with_the_fix(project, arguments, message):
+    assert message in project.refusal(*arguments)
+
+
+def test_a_bad_env_value_names_the_line_and_the_fix(own_project):
+    own_project.edit(".env", "CLUSTER_MAX_NODES=2", "CLUSTER_MAX_NODES=four")
+    line = (own_project.path / ".env").read_text().splitlines().index("CLUSTER_MAX_NODES=four") + 1
+    fix = "CLUSTER_MAX_NODES is 'four'; it must be a whole number from 1 up."
+    assert own_project.refusal(STARTER).strip() == f"Error: .env line {line}: {fix}"

@@ -1,0 +1,150 @@
+"""Every choice gives a whole project, with nothing in it that it does not need."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from projects import PROMPTS, TEMPLATE, Project, full, generate
+
+QUICK_TYPES = ("pytorch_template", "tensorflow_benchmark")
+CHOICES = [(kind, backend) for kind in PROMPTS["type"] for backend in PROMPTS["backend"]]
+OURS = ("control", "runtime", "workloads")
+
+
+def files_of(project):
+    paths = (path for path in project.path.rglob("*") if path.is_file())
+    kept = (path for path in paths if not re.search(r"__pycache__|_cache/", str(path)))
+    return {path.relative_to(project.path).as_posix(): path.read_bytes() for path in kept}
+
+
+def workloads_of(kind):
+    frameworks = [name for name in ("pytorch", "tensorflow") if kind.startswith(name)]
+    kinds = {"template": ["experiment"], "benchmark": ["benchmark"]}
+    return {
+        f"{framework}_{name}"
+        for framework in frameworks or ["pytorch", "tensorflow"]
+        for name in kinds.get(kind.split("_")[-1], sum(kinds.values(), []))
+    }
+
+
+@pytest.fixture(scope="module", params=CHOICES, ids="-".join)
+def made(request, cookies_session):
+    kind, backend = request.param
+    baked = cookies_session.bake({"type": kind, "backend": backend}, template=str(TEMPLATE))
+    assert baked.exception is None
+    project = Project(baked.project_path)
+    return kind, project, {name: content.decode() for name, content in files_of(project).items()}
+
+
+@pytest.fixture
+def template_copy(tmp_path):
+    """The parts that Cookiecutter reads."""
+    copy = tmp_path / "template"
+    for name in ("hooks", "templates", "{{cookiecutter.project_name}}"):
+        shutil.copytree(TEMPLATE / name, copy / name)
+    shutil.copy(TEMPLATE / "cookiecutter.json", copy)
+    return copy
+
+
+def test_the_tasks_are_those_of_the_chosen_workloads(made):
+    kind, project, _ = made
+    assert {path.parent.name for path in project.path.glob("workloads/*/train.py")} == (
+        workloads_of(kind)
+    )
+    listed = re.findall(
+        r"^  ([\w-]+)\.submit\.", project.call("inv", "--list").stdout, re.MULTILINE
+    )
+    assert set(listed) == {
+        w.replace("tensorflow", "tf").replace("_", "-") for w in workloads_of(kind)
+    }
+
+
+def test_it_passes_ruff(made):
+    _, project, _ = made
+    assert "All checks passed" in project.call("ruff", "check", "--no-cache").stdout
+    project.call("ruff", "format", "--check", "--no-cache")
+
+
+def test_there_is_no_template_text_empty_folder_or_dead_link(made):
+    _, project, texts = made
+    assert [name for name in texts if re.search(r"{[{%#]|cookiecutter\.", name + texts[name])] == []
+    assert [path for path in project.path.rglob("*/") if not any(path.iterdir())] == []
+    assert dead_links(project.path, texts) == []
+
+
+def dead_links(root, texts):
+    folders = "|".join([*OURS, "docs", "environments", "hooks", "templates", "benchmarks"])
+    dead = []
+    for name, text in texts.items():
+        links = re.findall(r"\]\((?!http)([^)#]+)", text) if name.endswith(".md") else []
+        mentions = re.findall(rf"(?<![\w/*])(?:{folders})/[\w/-]+\.(?:py|md|yml|jinja)\b", text)
+        places = (root, TEMPLATE / "{{cookiecutter.project_name}}") if root == TEMPLATE else (root,)
+        dead += [(name, link) for link in links if not ((root / name).parent / link).exists()]
+        dead += [(name, m) for m in mentions if not any((place / m).exists() for place in places)]
+    return dead
+
+
+def test_the_templates_own_docs_have_no_dead_link():
+    pages = [TEMPLATE / "README.md", *TEMPLATE.glob("docs/*.md")]
+    assert (
+        dead_links(
+            TEMPLATE, {page.relative_to(TEMPLATE).as_posix(): page.read_text() for page in pages}
+        )
+        == []
+    )
+
+
+def test_every_import_of_ours_resolves_and_no_other_framework_is_left(made):
+    kind, project, texts = made
+    modules = set()
+    for name in (name for name in texts if name.endswith(".py")):
+        for node in ast.walk(ast.parse(texts[name])):
+            if isinstance(node, ast.ImportFrom):
+                modules.add(node.module)
+            elif isinstance(node, ast.Import):
+                modules.update(alias.name for alias in node.names)
+    ours = [module.replace(".", "/") for module in modules if module.startswith(OURS)]
+    assert [path for path in ours if not {f"{path}.py", f"{path}/__init__.py"} & set(texts)] == []
+
+    other = {"pytorch": "tensorflow|keras", "tensorflow": "torch"}.get(kind.split("_")[0])
+    if other:
+        lists = [text for name, text in texts.items() if name.endswith((".toml", ".yml", "file"))]
+        assert [each for each in [*modules, *texts, *lists] if re.search(other, each)] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), [pair if pair[0] in QUICK_TYPES else full(*pair) for pair in CHOICES]
+)
+def test_it_passes_mypy_and_its_own_tests(tmp_path, kind, backend):
+    project = generate(tmp_path, type=kind, backend=backend)
+    assert "no issues" in project.call("mypy", "--cache-dir", TEMPLATE / ".build" / "mypy").stdout
+    assert "passed" in project.call("python", "-m", "pytest", "-m", "not training").stdout
+
+
+def test_the_dockerfile_passes_hadolint(project):
+    hadolint = Path(sys.executable).with_name("hadolint")
+    assert project.call(hadolint, "environments/Dockerfile").output == ""
+
+
+def test_a_git_url_and_a_zip_give_the_same_project(template_copy, tmp_path):
+    expected = files_of(generate(tmp_path / "folder", template_copy))
+    archive = shutil.make_archive(tmp_path / "download", "zip", tmp_path, template_copy.name)
+    assert files_of(generate(tmp_path / "zip", archive)) == expected
+
+    git = ["git", "-C", template_copy, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Template"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    assert files_of(generate(tmp_path / "git", f"git+file://{template_copy}")) == expected
+
+
+def test_a_checkout_with_windows_line_endings_gives_the_same_project(template_copy, tmp_path):
+    expected = files_of(generate(tmp_path / "unix", template_copy))
+    for path in filter(Path.is_file, template_copy.rglob("*")):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert files_of(generate(tmp_path / "windows", template_copy)) == expected
+    assert not any(b"\r" in content for content in expected.values())
