@@ -1,6 +1,7 @@
 """The engines that connect the workers: Horovod, torch.distributed, or none."""
 
 import os
+import time
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -110,6 +111,8 @@ class Native:
 
     def close(self) -> None:
         dist.destroy_process_group()
+        # Gloo's threads abort the process if Python exits before they let go of the last tensor.
+        time.sleep(0.3)
 
 
 class Alone:

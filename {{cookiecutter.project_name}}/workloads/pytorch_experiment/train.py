@@ -25,7 +25,7 @@ def load_data(options: Options) -> Data:
 def build_model(data: Data, options: Options) -> nn.Module:
     """It has no ReLU or max-pooling, whose kinks make a rounding error grow quickly."""
     side = (options.image_size + 3) // 4  # after halving twice
-    return nn.Sequential(
+    model = nn.Sequential(
         nn.Conv2d(3, 32, kernel_size=5, stride=2, padding=2),
         nn.GELU(),
         nn.Conv2d(32, 64, kernel_size=5, stride=2, padding=2),
@@ -35,6 +35,10 @@ def build_model(data: Data, options: Options) -> nn.Module:
         nn.GELU(),
         nn.Linear(128, len(data.classes)),
     )
+    for layer in model[:-1]:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight)  # PyTorch's default starts slowly
+    return model
 
 
 def build_optimizer(model: nn.Module, options: Options) -> torch.optim.Optimizer:
