@@ -4,6 +4,7 @@ BIN := .venv/bin
 PROJECT := .build/project
 # For `make demo ARGS="--strategy native"`, or `make test ARGS="-k answers"`.
 ARGS ?=
+NAME ?= resnet_step
 # uv leaves no bytecode, and without it every command starts slowly.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -28,8 +29,8 @@ lint: project ## Check style and types, here and in a generated project
 	$(BIN)/mypy
 	$(MAKE) -C $(PROJECT) lint
 
-benchmark: training-environment ## Time our ResNet-50 step beside a plain loop
-	cd $(PROJECT) && .venv/bin/python ../../benchmarks/resnet_step.py $(ARGS)
+benchmark: training-environment ## Run benchmarks/NAME.py; docs/measurements.md lists them
+	cd $(PROJECT) && .venv/bin/python ../../benchmarks/$(NAME).py $(ARGS)
 
 project: .venv/installed
 	rm -rf .build/new

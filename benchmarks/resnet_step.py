@@ -6,11 +6,11 @@ of the allocator would help the other too.
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import time
+
+from commands import inv, python
 
 WARMUP_STEPS = 2
 
@@ -31,20 +31,11 @@ def time_plain_loop(batch: int, steps: int) -> float:
     return batch * steps / (time.perf_counter() - start)
 
 
-def output_of(*arguments: object) -> str:
-    command = [sys.executable, *map(str, arguments)]
-    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=on_cpu, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
-
-
 def time_ours(batch: int, steps: int) -> float:
     task = ["pytorch-benchmark.submit.local.synthetic", "--strategy", "horovod", "--json"]
     flags = ["--precision", "fp32", "--batch-size", batch]
     flags += ["--steps", WARMUP_STEPS + steps, "--warmup-steps", WARMUP_STEPS]
-    record = json.loads(output_of("-m", "invoke", *task, "--", *flags))
+    record = json.loads(inv(*task, "--", *flags).stdout)
     return record["result"]["samples_per_second"]
 
 
@@ -60,7 +51,7 @@ def main() -> None:
         return
     ratios = []
     for _ in range(options.turns):
-        plain = float(output_of(__file__, *sys.argv[1:], "--plain-only"))
+        plain = float(python(__file__, *sys.argv[1:], "--plain-only").stdout)
         ours = time_ours(options.batch, options.steps)
         ratios.append(ours / plain)
         print(f"plain {plain:.2f}  ours {ours:.2f} images/s  {ratios[-1]:.2f}x", flush=True)

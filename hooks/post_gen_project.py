@@ -28,18 +28,30 @@ FILES_OF = {
         "control/frameworks/tensorflow.py",
         "environments/tensorflow",
     ],
-    "template": [
-        "workloads/*_experiment",
+    "template": ["workloads/*_experiment", "tests/test_starters.py"],
+    "imagenet": [
+        "workloads/*_imagenet",
+        "runtime/imagenet",
+        "runtime/data/tfrecords",
+        "control/preparation",
+        "control/tasks/storage.py",
+        "tests/test_imagenet.py",
+        "docs/imagenet.md",
+    ],
+    # What both of those need, and a benchmark does not.
+    "training": [
         "runtime/data",
+        "runtime/loader_speed.py",
         "runtime/schedule.py",
         "runtime/*/callbacks.py",
         "runtime/*/loader.py",
         "runtime/*/loop.py",
+        "runtime/*/readers.py",
         "runtime/*/weights.py",
+        "control/data_speed.py",
         "control/sample_data.py",
         "control/tasks/data.py",
         "tests/test_data.py",
-        "tests/test_starters.py",
         "docs/your-model.md",
     ],
     "benchmark": [
@@ -56,7 +68,8 @@ LITTER = ["**/__pycache__", "**/.DS_Store"]
 def parts_of(project_type: str) -> set[str]:
     framework, _, kind = project_type.rpartition("_")
     frameworks = {framework} if framework else {"pytorch", "tensorflow"}
-    return frameworks | ({"template", "benchmark"} if kind == "all" else {kind})
+    kinds = {"template", "benchmark", "imagenet"} if kind == "all" else {kind}
+    return frameworks | kinds | (set() if kind == "benchmark" else {"training"})
 
 
 def remove(root: Path, patterns: list[str]) -> None:

@@ -3,7 +3,10 @@
 import io
 import json
 import os
+import shlex
+import shutil
 import subprocess
+import time
 import uuid
 import zipfile
 from dataclasses import dataclass
@@ -21,6 +24,8 @@ BIN = TEMPLATE / ".build" / "project" / ".venv" / "bin"
 PROMPTS = json.loads((TEMPLATE / "cookiecutter.json").read_text())
 PREFIX = {"pytorch": "pytorch", "tensorflow": "tf"}
 EVERY_PAIR = [(framework, strategy) for framework in PREFIX for strategy in ("horovod", "native")]
+# One pair for each launcher.
+LAUNCHERS = [("pytorch", "horovod"), ("pytorch", "native"), ("tensorflow", "native")]
 
 
 def full(*values):
@@ -36,6 +41,22 @@ def pairs(*quick):
 def require(present, reason):
     if not present:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def wait_until(condition, seconds, pause=0.1):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+
+
+def with_mount(*arguments):
+    """Put this before a command, and it alone sees that mount."""
+    script = f'mount {shlex.join(map(str, arguments))} && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    works = shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0
+    require(works, "This needs `unshare` and mount namespaces, which Linux has.")
+    return prefix
 
 
 def generate(folder, template=TEMPLATE, **answers):

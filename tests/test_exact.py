@@ -48,13 +48,16 @@ def dense_layer(run):
     return weights["dense/vars/0"], weights["dense/vars/1"]
 
 
-def train_in_numpy(batches):
+def train_in_numpy(batches, rate=RATE, due=None):
     kernel, bias, losses = np.zeros((4, 3)), np.zeros(3), []
-    for features, labels in map(points, batches):
+    for batch, size in zip(batches, due or map(len, batches), strict=True):
+        if not batch:
+            continue
+        features, labels = points(batch)
         chances = softmax(features @ kernel + bias)
         losses.append(-np.log(chances[np.arange(len(labels)), labels]).mean())
-        errors = (chances - np.eye(3)[labels]) / len(labels)
-        kernel, bias = kernel - RATE * features.T @ errors, bias - RATE * errors.sum(axis=0)
+        errors = (chances - np.eye(3)[labels]) / size
+        kernel, bias = kernel - rate * features.T @ errors, bias - rate * errors.sum(axis=0)
     return kernel, bias, losses
 
 
@@ -85,6 +88,15 @@ def test_short_and_accumulated_batches_give_the_weights_of_plain_sgd(launch, cas
     assert [line["loss"] for line in run.metrics("train")] == pytest.approx(losses, rel=1e-5)
     for ours, expected in zip(dense_layer(run), (kernel, bias), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_skipped_samples_are_counted_and_add_nothing(launch):
+    run = launch["skipped"]
+    assert sorted(sum(run.batches()[:4], [])) == [index for index in range(25) if index % 3]
+    assert sum(line["skipped"] for line in run.metrics()) == run.record["result"]["skipped"] == 18
+    assert "Skipped: Point" in launch.run.output
+    kernel = train_in_numpy(run.batches(), due=[8, 8, 8, 1] * 2)[0]
+    np.testing.assert_allclose(dense_layer(run)[0], kernel, atol=1e-6)
 
 
 def test_validation_scores_seven_samples_once_each(launch):
@@ -127,8 +139,11 @@ def test_when_one_worker_asks_to_stop_all_stop_and_save(launch):
 def test_hooks_and_callbacks_work(launch):
     run = launch["hooks"]
     assert [line["epoch"] for line in run.metrics("validation")] == [1, 2]
-    if launch.framework == "tensorflow":
-        assert [line["learning_rate"] for line in run.metrics("train")] == [0.5] * 3 + [0.25] * 3
+    assert [line["learning_rate"] for line in run.metrics("train")] == [0.5] * 3 + [0.25] * 3
+    if launch.framework == "pytorch":  # its layer was thawed after the first epoch
+        kernel = train_in_numpy(run.batches()[3:], rate=0.25)[0]
+        np.testing.assert_allclose(dense_layer(run)[0], kernel, atol=1e-6)
+    else:
         assert len((run.path / "outputs" / "log.csv").read_text().splitlines()) == 3
         assert len(list(run.path.glob("outputs/epoch-*.keras"))) == 2
 

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from projects import BIN, PREFIX, TESTS, pairs, require
+from projects import BIN, LAUNCHERS, PREFIX, TESTS, pairs, wait_until, with_mount
 
 PROBE = TESTS / "scripts" / "probe.py"
 STARTER = "pytorch-experiment.submit.local.synthetic"
@@ -19,13 +19,6 @@ STARTER = "pytorch-experiment.submit.local.synthetic"
 def processes_of(run):
     everyone = psutil.process_iter(["environ"], ad_value=None)
     return [p for p in everyone if (p.info["environ"] or {}).get("DDL_RUN_DIR") == str(run.path)]
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.fixture
@@ -50,7 +43,7 @@ def start_probe(start, *flags):
     return start("submit", PROBE, *how, *flags, until="outputs/given-1.json")
 
 
-@pairs(("pytorch", "horovod"), ("pytorch", "native"), ("tensorflow", "native"))
+@pytest.mark.parametrize(("framework", "strategy"), LAUNCHERS)
 def test_rank_1s_failure_ends_the_task_and_is_shown(project, framework, strategy):
     run = project.submit_script(PROBE, framework, strategy, 2, status=1, PROBE="fail")
     failed_at = json.loads((run.path / "logs" / "rank-1.exit").read_text())["time"]
@@ -134,10 +127,7 @@ def test_more_workers_than_gpus_are_refused(project, tmp_path):
 
 
 def test_small_shared_memory_is_named_before_step_1(project):
-    shrink = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    shrink += ['mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"]
-    works = shutil.which("unshare") and subprocess.run([*shrink, "true"]).returncode == 0
-    require(works, "This needs `unshare` and mount namespaces, which Linux has.")
+    shrink = with_mount("-t", "tmpfs", "-o", "size=64m", "none", "/dev/shm")
     run = project.new_run()
     large = ["--image-size", 224, "--batch-size", 128, "--loader-processes", 2]
     train = ["python", "-m", "workloads.pytorch_experiment.train", *large]

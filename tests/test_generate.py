@@ -11,7 +11,7 @@ import pytest
 
 from projects import PROMPTS, TEMPLATE, Project, full, generate
 
-QUICK_TYPES = ("pytorch_template", "tensorflow_benchmark")
+QUICK_TYPES = ("pytorch_imagenet", "tensorflow_benchmark")
 CHOICES = [(kind, backend) for kind in PROMPTS["type"] for backend in PROMPTS["backend"]]
 OURS = ("control", "runtime", "workloads")
 
@@ -24,7 +24,7 @@ def files_of(project):
 
 def workloads_of(kind):
     frameworks = [name for name in ("pytorch", "tensorflow") if kind.startswith(name)]
-    kinds = {"template": ["experiment"], "benchmark": ["benchmark"]}
+    kinds = {"template": ["experiment"], "benchmark": ["benchmark"], "imagenet": ["imagenet"]}
     return {
         f"{framework}_{name}"
         for framework in frameworks or ["pytorch", "tensorflow"]

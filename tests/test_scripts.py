@@ -6,12 +6,11 @@ import shutil
 import numpy as np
 import pytest
 
-from projects import TESTS
+from projects import LAUNCHERS, TESTS, full
 
 SCRIPTS = TESTS / "scripts"
 PROBE = SCRIPTS / "probe.py"
 ARGUMENTS = ["--note=a b", "it's", "$HOME", ""]
-LAUNCHERS = [("pytorch", "horovod"), ("pytorch", "native"), ("tensorflow", "native")]
 
 
 def given(run, rank):
@@ -24,6 +23,7 @@ def given(run, rank):
         ("horovod_fit.py", "tensorflow", "horovod"),
         ("tf_config_fit.py", "tensorflow", "native"),
         ("torchrun_ddp.py", "pytorch", "native"),
+        full("horovod_tape.py", "tensorflow", "horovod"),
     ],
 )
 def test_a_script_ends_with_equal_weights_on_both_workers(project, script, framework, strategy):
@@ -52,6 +52,7 @@ def test_a_dry_run_prints_the_command_that_a_submission_runs(project):
     assert not (project.path / "runs" / "dry").exists()
     record = json.loads(project.call("inv", *how, "--json", "--", *ARGUMENTS).stdout)
     assert (record["status"], record["command"]) == ("completed", request["command"])
+    assert "numpy" in record["packages"]
     assert "already a run called dry" in project.refusal(*how)
 
 

@@ -88,4 +88,4 @@ def test_each_network_of_a_benchmark_runs(alone, framework, model):
 
 @pytest.mark.full
 def test_a_generated_project_passes_its_own_training_tests(project):
-    assert "4 passed" in project.call("python", "-m", "pytest", "-m", "training").stdout
+    assert "6 passed" in project.call("python", "-m", "pytest", "-m", "training").stdout

@@ -17,6 +17,10 @@ install: .venv/installed ## Create .venv with `inv`; the first run adds the fram
 demo: install ## Train on handwritten digits with 2 workers
 	$(BIN)/inv data.sample --to data/digits
 	$(ON_CPU) $(BIN)/inv {{ project.prefixes[0] }}-experiment.submit.local.images --data data/digits --processes 2 $(ARGS)
+{%- elif project.imagenet -%}
+demo: install ## Train a small ResNet on handwritten digits with 2 workers
+	$(BIN)/inv data.sample --to data/digits
+	$(ON_CPU) $(BIN)/inv {{ project.prefixes[0] }}-imagenet.submit.local.images --data data/digits --processes 2 --epochs 3 $(ARGS) -- --model resnet18 --image-size 32
 {%- else -%}
 demo: install ## Time a small network with 2 workers
 	$(ON_CPU) $(BIN)/inv {{ project.prefixes[0] }}-benchmark.submit.local.synthetic --processes 2 $(ARGS) -- --model small

@@ -18,6 +18,7 @@ FLAGS = {
     "augmented_again": "--samples 24 --epochs 3",
     "short_batch": "--samples 25 --epochs 2",
     "accumulated": "--samples 29 --epochs 2 --micro-batch 2",
+    "skipped": "--samples 25 --epochs 2 --skip-bad-samples",
     "batch_statistics": "--samples 96 --epochs 2 --batch-size 12",
     "stop": "--samples 64",
     "hooks": "--samples 24 --epochs 9",
@@ -46,6 +47,7 @@ class Points:
 
 
 def load_data(options):
+    from runtime.errors import BadSample
     from runtime.samples import Data
 
     def note_draws(index, features):
@@ -58,11 +60,16 @@ def load_data(options):
             return features * np.nan if options.case == "nan" else sys.exit(3)
         return features
 
+    def spoil(index, features):
+        if index % 3 == 0:
+            raise BadSample(f"Point {index} is spoilt.")
+        return features
+
     def shift(index, features):
         return features + 10 * options.rank
 
     changes = {"augmented": note_draws, "augmented_again": note_draws, "batch_statistics": shift}
-    changes |= {"nan": fail_at_step_3, "exit": fail_at_step_3}
+    changes |= {"nan": fail_at_step_3, "exit": fail_at_step_3, "skipped": spoil}
     options.outputs.mkdir(parents=True, exist_ok=True)
     return Data(Points(options.samples, changes.get(options.case)), Points(7))
 

@@ -13,23 +13,36 @@ class Linear(nn.Module):
         self.norm = nn.BatchNorm1d(4, eps=1e-3, affine=False) if normalize else nn.Identity()
         self.dense = nn.Linear(4, 3)
         self.unused = nn.Parameter(torch.ones(2))
+        self.always = nn.Parameter(torch.ones(1))
         nn.init.zeros_(self.dense.weight)
         nn.init.zeros_(self.dense.bias)
 
     def forward(self, inputs):
-        return self.dense(self.norm(inputs["features"]))
+        return self.dense(self.norm(inputs["features"])) + 0 * self.always
 
 
 def train(options):
+    optimizers = []
+
+    def build_optimizer(model, options):
+        model.dense.requires_grad_(options.case != "hooks")
+        optimizers.append(torch.optim.SGD(model.parameters(), options.learning_rate))
+        return optimizers[0]
+
+    def thaw_and_slow_down(model, epoch, logs):
+        model.dense.requires_grad_(True)
+        optimizers[0].param_groups[0]["lr"] /= 2
+        return True if epoch == 2 else "no boolean"
+
     hooks = {
         "stop": {"after_step": lambda model, step, logs: options.rank == 1 and step == 3},
-        "hooks": {"after_epoch": lambda model, epoch, logs: logs["val_loss"] > 0 and epoch == 2},
+        "hooks": {"after_epoch": thaw_and_slow_down},
     }
     loop.train(
         options,
         cases.load_data,
         lambda data, options: Linear(options.case == "batch_statistics"),
-        lambda model, options: torch.optim.SGD(model.parameters(), options.learning_rate),
+        build_optimizer,
         loss=starter.loss,
         metrics={"accuracy": starter.accuracy},
         **hooks.get(options.case, {}),

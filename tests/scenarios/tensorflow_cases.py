@@ -22,7 +22,7 @@ def build_model(data, options):
 def build_callbacks(options):
     if options.case == "hooks":
         return [
-            keras.callbacks.EarlyStopping(min_delta=100, patience=1),
+            keras.callbacks.EarlyStopping("val_accuracy", min_delta=100, patience=1),
             keras.callbacks.CSVLogger(options.outputs / "log.csv", append=True),
             keras.callbacks.ModelCheckpoint(options.outputs / "epoch-{epoch}.keras"),
             keras.callbacks.LearningRateScheduler(lambda epoch: 0.5 / 2**epoch),

@@ -45,7 +45,8 @@ def conclude(run: RunFolder, shown_rank: int = 0) -> None:
         raise TrainingError(f"{name} was {status}. Its files are in {run.path}")
     rank, code = attempt.get("failed_rank"), attempt.get("exit_status", 1)
     log = run.launcher_log if rank is None else run.log_file(rank)
-    if rank != shown_rank:
+    # Ranks often fail alike, and once is enough.
+    if rank is None or last_lines(log, 1) != last_lines(run.log_file(shown_rank), 1):
         say(f"--- the end of {log.name} ---\n{last_lines(log, 25)}\n---")
     cause = "its launcher ended early" if rank is None else f"rank {rank} {_describe_exit(code)}"
     # For a script of the user's, status 2 may mean anything.

@@ -50,7 +50,7 @@ def _parse(file: Path, is_entry: bool) -> ast.Module:
 def _names_in(node: ast.AST) -> list[str]:
     match node:
         case ast.Attribute(value=ast.Name(id=owner) | ast.Attribute(attr=owner), attr=name):
-            return [name, f"{owner}.{name}"]
+            return [name, f".{name}", f"{owner}.{name}"]
         case ast.Attribute(attr=name) | ast.Name(id=name) | ast.alias(name=name):
             return [name]
         case ast.Constant(value=str(text)) if text.isidentifier():

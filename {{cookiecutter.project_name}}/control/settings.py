@@ -92,6 +92,23 @@ class Settings:
     def place_of(self, key: str) -> str:
         return self.entries[key].place if key in self.entries else ".env"
 
+    def data_folder(self, given: str | None, needed: bool = True) -> str | None:
+        """--data counts from where you are, and DATA from the project's folder."""
+        if given is not None:
+            folder, source = Path(os.path.expanduser(given)).absolute(), "--data"
+        elif self.data:
+            folder, source = ROOT / os.path.expanduser(self.data), f"{self.place_of('DATA')}: DATA"
+        elif needed:
+            raise Refusal("Say where the data is, with --data DIR or with DATA in .env.")
+        else:
+            return None
+        if not folder.is_dir() and (needed or given is not None):
+            raise Refusal(
+                f"{source} is {folder}, and there is no such folder. Point it at your data; "
+                "`inv data.sample` writes a small set to try."
+            )
+        return str(folder)
+
     def secret(self, key: str) -> str:
         value = os.environ.get(key) or (self.entries[key].value if key in self.entries else "")
         if not value:

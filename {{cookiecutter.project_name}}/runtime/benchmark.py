@@ -100,6 +100,7 @@ def measure(
     run.finish(
         samples_per_second=total,
         spread=spread,
+        data_wait=0.0,  # there is no loader
         per_worker=per_worker.tolist(),
         per_worker_spread=worker_spread.tolist(),
         measured_steps=len(measured),

@@ -15,3 +15,7 @@ class Refusal(KnownError):
 
 class TrainingError(KnownError):
     """A run that had started cannot go on."""
+
+
+class BadSample(TrainingError):
+    """One sample cannot be read. The message names it; whoever catches this adds the fix."""

@@ -7,9 +7,9 @@ up across workers about once a second, so that the host does not wait for the de
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,17 +21,34 @@ from runtime.team import Floats, Team, gather
 log = logging.getLogger(__name__)
 Logs = dict[str, float]
 Derived = Mapping[str, Callable[[Logs], float]]
+Item = TypeVar("Item")
 FETCH_SECONDS = 1.0
 LOG_SECONDS = 30.0
 RESERVED = {"phase", "step", "epoch", "loss", "samples", "samples_per_second", "learning_rate"}
+RESERVED |= {"warmup", "skipped", "data_wait"}
+HIGH_DATA_WAIT = 0.1
+DATA_WAIT_ADVICE = (
+    "Warning: %.0f%% of the time goes to waiting for data. Raise --loader-processes if cores are "
+    "idle, keep the data on a local disk, and shrink large images once beforehand. "
+    "`inv data.speed` times the loader alone."
+)
 
 
-def check_per_sample(name: str, shape: Sequence[int | None], samples: int | None) -> None:
+def check_per_sample(
+    name: str, values: Any, outputs: Any, targets: Any, samples: int | None
+) -> None:
     """A value that is already reduced cannot be weighted rightly across uneven slices."""
+    shape = tuple(values.shape)
     if len(shape) == 0 or (shape[0] and samples and shape[0] != samples):
         raise Refusal(
-            f"{name} returned shape {tuple(shape)}, but it must return a value for each sample, "
+            f"{name} returned shape {shape}, but it must return a value for each sample, "
             "as a loss does with reduction='none'. The loop takes the mean over all workers."
+        )
+    given = {tuple(getattr(each, "shape", ())) for each in (outputs, targets)}
+    if samples != 1 and shape == (samples, samples) and given == {(samples,), (samples, 1)}:
+        raise Refusal(
+            f"{name} compares every output with every target, since one has shape (N,) and the "
+            "other (N, 1). Give them the same shape."
         )
 
 
@@ -49,17 +66,30 @@ class Metrics:
             raise Refusal(
                 f"A metric cannot be called {min(taken)!r}; metrics.jsonl uses that name."
             )
-        self.timed_samples, self.timed_seconds = 0, 0.0
+        self._timed_samples, self._timed_seconds, self._timed_waiting = 0, 0.0, 0.0
+        self._waiting, self._advised, self._skipped = 0.0, False, 0
         self._pending: list[tuple[Share, Any, Any]] = []
         self._fetch_every = 1
         self._epoch_sums = np.zeros(1 + len(self.names))
         self._epoch_samples = 0
         self._clock = self._logged_at = time.perf_counter()
 
-    @property
-    def samples_per_second(self) -> float | None:
-        """Over all training steps but the warm-up."""
-        return self.timed_samples / self.timed_seconds if self.timed_samples else None
+    def totals(self) -> dict[str, float | None]:
+        """The times are over all training steps but the warm-up."""
+        seconds = self._timed_seconds
+        return {
+            "samples_per_second": self._timed_samples / seconds if seconds else None,
+            "data_wait": self._timed_waiting / seconds if seconds else None,
+            "skipped": self._skipped,
+        }
+
+    def timing(self, loaded: Iterable[Item]) -> Iterator[Item]:
+        """Pass the items on, and note how long each was waited for."""
+        asked_at = time.perf_counter()
+        for item in loaded:
+            self._waiting += time.perf_counter() - asked_at
+            yield item
+            asked_at = time.perf_counter()
 
     def restart_clock(self) -> None:
         self._clock = time.perf_counter()
@@ -77,49 +107,65 @@ class Metrics:
 
     def end_epoch(self) -> Logs:
         logs = self.flush()
+        if self._epoch_samples == 0:
+            raise TrainingError("Every training sample was skipped; the log says why.")
         self._epoch_sums, self._epoch_samples = np.zeros_like(self._epoch_sums), 0
         return logs
 
-    def add_validation(self, step: int, epoch: int, rows: list[Any], scored: int) -> Logs:
+    def add_validation(self, step: int, epoch: int, rows: list[Any], scored: int, due: int) -> Logs:
         """Takes this worker's rows and sample count, and returns the means over all workers."""
         own = self.fetch(rows).sum(axis=0) if rows else np.zeros_like(self._epoch_sums)
-        *sums, samples = self.team.sum(np.append(own, scored))
-        means = self._means(np.array(sums), int(samples))
+        *sums, total = self.team.sum(np.append(own, scored))
+        samples = int(total)
+        if samples == 0:
+            raise TrainingError("Every validation sample was skipped; the log says why.")
+        means = self._means(np.array(sums), samples)
         speed = samples / (time.perf_counter() - self._clock)
-        self._write([self._line("validation", step, epoch, means, int(samples), speed)])
+        self._write([self._line("validation", step, epoch, means, samples, due, speed)])
         return {f"val_{name}": value for name, value in means.items()}
 
     def _write_pending(self) -> None:
         pending, self._pending = self._pending, []
-        shares = [share for share, _, _ in pending]
-        own = self.fetch([row for _, _, row in pending])
-        # Rank 0's clock serves all, so that they agree on when to meet next.
-        elapsed = (time.perf_counter() - self._clock) * (self.team.rank == 0)
+        counts = [len(share.ids) for share, _, _ in pending]
+        own = np.column_stack([self.fetch([row for _, _, row in pending]), counts])
+        # A wait for each rank, and then rank 0's clock, so that all agree on when to meet next.
+        times = np.zeros(self.team.size + 1)
+        times[self.team.rank], self._waiting = self._waiting, 0.0
+        times[-1] = (time.perf_counter() - self._clock) * (self.team.rank == 0)
         self.restart_clock()
-        summed = self.team.sum(np.append(own, elapsed))
-        rows, seconds = summed[:-1].reshape(own.shape), float(summed[-1])
+        summed, times = np.split(self.team.sum(np.append(own, times)), [own.size])
+        rows, seconds = summed.reshape(own.shape), float(times[-1])
+        waiting = min(float(times[:-1].max()), seconds)  # the slowest loader holds up all workers
         self._fetch_every = min(200, max(1, int(FETCH_SECONDS * len(pending) / seconds)))
 
-        samples = sum(share.batch_size for share in shares)
-        warm = shares[0].step > self.warmup_steps
-        if warm:
-            self.timed_samples += samples
-            self.timed_seconds += seconds
+        samples, warm = int(rows[:, -1].sum()), pending[0][0].step > self.warmup_steps
+        shared = {"warmup": not warm, "data_wait": waiting / seconds}
         lines: list[dict[str, Any]] = []
         for (share, rate, _), row, own_row in zip(pending, rows, own, strict=True):
             if not math.isfinite(row[0]):
                 self._write(lines)
                 raise self._diverged(share.step, own_row[0])
-            means = self._means(row, share.batch_size)
-            speed = samples / seconds
-            line = self._line("train", share.step, share.epoch, means, share.batch_size, speed)
-            lines.append(line | {"learning_rate": float(rate), "warmup": not warm})
-        self._epoch_sums += rows.sum(axis=0)
+            means = self._means(row[:-1], int(row[-1]))
+            sizes = int(row[-1]), share.batch_size, samples / seconds
+            line = self._line("train", share.step, share.epoch, means, *sizes)
+            lines.append(line | {"learning_rate": float(rate)} | shared)
+        self._epoch_sums += rows[:, :-1].sum(axis=0)
         self._epoch_samples += samples
         self._write(lines)
+        if warm:
+            self._add_times(samples, seconds, waiting)
         if time.perf_counter() - self._logged_at > LOG_SECONDS:
             self._logged_at = time.perf_counter()
-            log.info("step %d: %s", shares[-1].step, describe(means))
+            log.info("step %d: %s", share.step, describe(means))
+
+    def _add_times(self, samples: int, seconds: float, waiting: float) -> None:
+        self._timed_samples += samples
+        self._timed_seconds += seconds
+        self._timed_waiting += waiting
+        share = self._timed_waiting / self._timed_seconds
+        if share > HIGH_DATA_WAIT and self._timed_waiting > 2 and not self._advised:
+            self._advised = True
+            log.warning(DATA_WAIT_ADVICE, 100 * share)
 
     def _diverged(self, step: int, own_loss: float) -> TrainingError:
         losses = gather(self.team, np.array(own_loss))
@@ -135,12 +181,12 @@ class Metrics:
             means |= {name: derive(means) for name, derive in self.derived.items()}
         return {name: float(value) for name, value in means.items()}
 
-    @staticmethod
     def _line(
-        phase: str, step: int, epoch: int, means: Logs, samples: int, speed: float
+        self, phase: str, step: int, epoch: int, means: Logs, samples: int, due: int, speed: float
     ) -> dict[str, Any]:
+        self._skipped += due - samples
         values = {name: value if math.isfinite(value) else None for name, value in means.items()}
-        counts = {"samples": samples, "samples_per_second": speed}
+        counts = {"samples": samples, "skipped": due - samples, "samples_per_second": speed}
         return {"phase": phase, "step": step, "epoch": epoch, **values, **counts}
 
     def _write(self, lines: list[dict[str, Any]]) -> None:

@@ -29,6 +29,8 @@ class Options(argparse.Namespace):
     image_size: int
     precision: str
     loader_processes: int | None
+    skip_bad_samples: bool
+    time_loader: bool
     trace: bool
     evaluate: bool
     weights: Path | None
@@ -50,6 +52,7 @@ class Options(argparse.Namespace):
         # These are applied afterwards, since it matters whether the user gave them.
         epochs = defaults.pop("epochs", 1)
         batch = defaults.pop("batch_size", 64), defaults.pop("per_worker_batch", None)
+        may_be_a_name = defaults.pop("weights_may_be_a_name", False)
         parser.set_defaults(**defaults)
         options = parser.parse_args(arguments, namespace=cls())
 
@@ -59,8 +62,8 @@ class Options(argparse.Namespace):
             options.batch_size, options.per_worker_batch = batch
         if options.evaluate and not options.weights:
             parser.error("--evaluate needs --weights FILE, the model to score")
-        if options.weights and not options.weights.is_file():
-            parser.error(f"--weights: there is no file {options.weights}")
+        if options.weights and not (options.weights.is_file() or may_be_a_name):
+            parser.error(f"--weights: there is no file {options.weights.absolute()}")
         run_dir = os.environ.get("DDL_RUN_DIR") or Path("runs", new_run_id("train"))
         options.run_dir = Path(run_dir).absolute()
         return options
@@ -123,6 +126,8 @@ def _parser(models: list[str]) -> argparse.ArgumentParser:
     add("--image-size", **count)
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     add("--loader-processes", **from_zero, help="per worker; 0 loads in the worker itself")
+    add("--skip-bad-samples", action="store_true", help="count them and go on, instead of stopping")
+    add("--time-loader", action="store_true", help="only load the training data, and time that")
     add("--trace", action="store_true", help="record who saw which sample")
     add("--weights", type=Path, metavar="FILE", help="start from these weights")
     add("--evaluate", action="store_true", help="score --weights, and do not train")

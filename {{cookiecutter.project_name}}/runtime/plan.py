@@ -28,6 +28,8 @@ class Share:
     epoch: int
     ids: Ids
     batch_size: int  # over all workers
+    # For mixing samples: each one's neighbour in the whole batch, which another worker may have.
+    partners: Ids | None = None
 
     def parts(self, micro_batch: int | None) -> list[Ids]:
         """The ids, cut evenly into as few micro-batches as possible."""
@@ -69,9 +71,10 @@ class Plan:
         if size < self.batch_size:
             # Batch normalisation needs two samples, so fewer workers share a short last batch.
             workers = max(1, min(workers, size // 2))
-        positions = start + _slice(size, rank, workers)
-        ids = permute(positions, self.samples, derive_seed(self.seed, "order", epoch))
-        return Share("train", step, epoch, ids, size)
+        own = _slice(size, rank, workers)
+        positions = start + np.concatenate([own, np.minimum(own ^ 1, size - 1)])
+        found = permute(positions, self.samples, derive_seed(self.seed, "order", epoch))
+        return Share("train", step, epoch, found[: len(own)], size, found[len(own) :])
 
     def shares(self, rank: int, workers: int) -> Iterator[Share]:
         return (self.share(step, rank, workers) for step in range(1, self.last_step + 1))

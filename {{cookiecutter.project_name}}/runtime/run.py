@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,12 @@ class Run:
         self.folder = RunFolder(options.run_dir)
         # Under `inv`, the back end keeps the status. Started by hand, rank 0 does.
         self.keeps_status = False
+        self.early_lines = BufferingHandler(capacity=1000)  # for the log file, once there is one
 
     def begin(self, team: Team, plan: Plan, device: str, precision: str, **facts: object) -> None:
         """Check that all workers mean the same run, `facts` included, and record what it is."""
         self.team = team
+        self.options.batch_size = plan.batch_size  # also when it was given per worker
         shape = {"version": PLAN_VERSION, **vars(plan), "last_step": plan.last_step}
         check_same_facts(team, {**shape, "precision": precision, **facts})
         # Without `inv`, each worker has made up a name of its own.
@@ -92,12 +95,16 @@ class Run:
         )
         self.folder.begin_attempt(process=provenance.identify_process(os.getpid()))
         self.keeps_status = True
-        log.addHandler(logging.FileHandler(self.folder.log_file(0), encoding="utf-8"))
+        log_file = logging.FileHandler(self.folder.log_file(0), encoding="utf-8")
+        for line in self.early_lines.buffer:
+            log_file.handle(line)
+        log.addHandler(log_file)
         log.info("The run is in %s", self.folder.path)
 
 
 def _labels(targets: Any) -> list[Any]:
-    """One number per sample, or nothing where the targets are more than that."""
+    """One number per sample: the target, or its "label". Nothing where there is no such thing."""
+    targets = targets.get("label") if isinstance(targets, dict) else targets
     return targets.numpy().tolist() if len(getattr(targets, "shape", ())) == 1 else []
 
 
@@ -109,6 +116,7 @@ def running(options: Options) -> Iterator[Run]:
     log.setLevel(logging.INFO)
     log.propagate = False
     run = Run(options, Cluster())
+    log.addHandler(run.early_lines)
     status = "failed"
     try:
         try:

@@ -1,16 +1,21 @@
 """From a share of the plan to batches, with random draws that depend on the sample alone."""
 
+import json
+import logging
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from runtime.errors import KnownError, Refusal
+from runtime.errors import BadSample, KnownError, Refusal, TrainingError
+from runtime.options import Options
 from runtime.plan import Share, derive_seed
 
+log = logging.getLogger(__name__)
 Sample = tuple[Any, Any]  # inputs and target: arrays or numbers, or tuples or dicts of them
+Loaded = tuple[Share, list[Any]]  # a share, less what was skipped, and its micro-batches
 
 
 class Dataset(Protocol):
@@ -23,16 +28,33 @@ class Data:
     train: Dataset
     validation: Dataset | None = None
     classes: Sequence[str] = ()
+    mix: Callable[[Sample, Sample], Sample] | None = None  # blends a training sample with another
+    collate: Callable[[list[Sample]], Any] | None = None  # makes a batch, in place of stacking
 
     @property
     def validation_samples(self) -> int:
         return 0 if self.validation is None else len(self.validation)
 
-    def check(self, evaluate: bool) -> None:
+    def check(self, options: Options) -> None:
         if len(self.train) == 0:
             raise Refusal("The training set is empty. Check --data and your load_data().")
-        if evaluate and not self.validation_samples:
+        log.info(
+            "%s: %d training and %d validation samples%s",
+            *(options.data or "No data folder", len(self.train), self.validation_samples),
+            f" in {len(self.classes)} classes" if self.classes else "",
+        )
+        if options.evaluate and not self.validation_samples:
             raise Refusal("--evaluate needs validation data, and there is none. Check --data.")
+        saved = options.weights and options.weights.with_name("classes.json")
+        if options.evaluate and saved and saved.is_file() and self.classes:
+            names = json.loads(saved.read_bytes())
+            # Shards without class names have only numbers, which say nothing.
+            named = not all(map(str.isdecimal, names)) and not self.classes[0].isdecimal()
+            if named and names != list(self.classes):
+                raise Refusal(
+                    f"The data has other classes than {saved}, so a score would mean nothing. "
+                    "Give the training folder the classes that the model was trained on."
+                )
 
 
 def seed_generators(seed: int) -> None:
@@ -44,28 +66,72 @@ def seed_generators(seed: int) -> None:
 class Reader:
     """Loads shares. It runs in the loader processes, and any of them gives the same result."""
 
-    dataset: Dataset
-    seed: int
-    micro_batch: int | None
-    collate: Callable[[list[Sample]], Any]
+    data: Data
+    options: Options
+    stack: Callable[[list[Sample]], Any]
     seed_generators: Callable[[int], None] = seed_generators
 
-    def __getitem__(self, share: Share) -> list[Any] | KnownError:
-        """The share's micro-batches. An error is returned, since loaders garble raised ones."""
+    def __getitem__(self, share: Share) -> Loaded | KnownError:
+        """An error is returned, since loaders garble raised ones."""
         try:
-            return [
-                self.collate([self.sample(share, index) for index in ids.tolist()])
-                for ids in share.parts(self.micro_batch)
-            ]
+            samples = self.samples(share)
         except KnownError as error:
             return error
+        kept = replace(share, ids=np.array(list(samples), np.int64), partners=None)
+        parts = kept.parts(self.options.micro_batch)
+        collate = self.data.collate or self.stack
+        return kept, [collate([samples[index] for index in ids.tolist()]) for ids in parts]
 
-    def sample(self, share: Share, index: int) -> Sample:
-        self.seed_generators(derive_seed(self.seed, share.phase, share.epoch, index))
-        sample = self.dataset[index]
-        if not isinstance(sample, tuple | list) or len(sample) != 2:
-            raise Refusal(
-                f"Sample {index} is not a pair. A data set must return (inputs, target); put "
-                "several inputs in a tuple or a dict."
-            )
-        return sample[0], sample[1]
+    def example(self, epoch: int = 1) -> Any:
+        """A batch of one training sample."""
+        for index in range(len(self.data.train)):
+            if batches := unpack(self[Share("train", 0, epoch, np.array([index]), 1)])[1]:
+                return batches[0]
+        raise TrainingError("Every training sample was skipped; the log says why.")
+
+    def samples(self, share: Share) -> dict[int, Sample]:
+        ids = share.ids.tolist()
+        own = self._read(share, ids)
+        if self.data.mix is None or share.partners is None:
+            return own
+        partners = dict(zip(ids, share.partners.tolist(), strict=True))
+        others = own | self._read(
+            share, [each for each in partners.values() if each not in partners]
+        )
+        for index, sample in own.items():
+            self.seed_generators(derive_seed(self.options.seed, "mix", share.epoch, index))
+            own[index] = self.data.mix(sample, others.get(partners[index], sample))
+        return own
+
+    def _read(self, share: Share, ids: list[int]) -> dict[int, Sample]:
+        dataset = self.data.train if share.phase == "train" else self.data.validation
+        assert dataset is not None
+        if share.phase == "train" and hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(share.epoch)
+        samples = {}
+        for index in ids:
+            self.seed_generators(derive_seed(self.options.seed, share.phase, share.epoch, index))
+            try:
+                samples[index] = _as_pair(dataset[index], index)
+            except BadSample as error:
+                if not self.options.skip_bad_samples:
+                    raise TrainingError(
+                        f"{error} Replace it, or pass `-- --skip-bad-samples` to go without it."
+                    ) from error
+                log.warning("Skipped: %s", error)
+        return samples
+
+
+def unpack(result: Loaded | KnownError) -> Loaded:
+    if isinstance(result, KnownError):
+        raise result
+    return result
+
+
+def _as_pair(sample: Any, index: int) -> Sample:
+    if not isinstance(sample, tuple | list) or len(sample) != 2:
+        raise Refusal(
+            f"Sample {index} is not a pair. A data set must return (inputs, target); put "
+            "several inputs in a tuple or a dict."
+        )
+    return sample[0], sample[1]

@@ -1,12 +1,16 @@
 import gzip
+import io
 import struct
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from runtime.data import decode
+from runtime.data.decode import Box, open_picture
 from runtime.data.images import load_images
-from runtime.errors import Refusal
+from runtime.data.resize import centre_crop
+from runtime.errors import BadSample, Refusal
 
 
 def write_images(root, *names):
@@ -60,3 +64,81 @@ def test_a_cut_off_idx_file_is_refused_by_name(tmp_path):
     images.write_bytes(images.read_bytes()[:-5])
     with pytest.raises(Refusal, match=images.name):
         load_images(tmp_path, 4)
+
+
+def encode(image, kind="JPEG", **settings):
+    file = io.BytesIO()
+    image.save(file, kind, **settings)
+    return file.getvalue()
+
+
+def texture(width, height):
+    noise = np.random.default_rng(0).integers(
+        0, 256, (height // 9 + 1, width // 9 + 1, 3), np.uint8
+    )
+    return Image.fromarray(noise).resize((width, height))
+
+
+ORANGE = Image.new("RGB", (40, 30), (200, 100, 50))
+ODD_IMAGES = {
+    "gray": (encode(Image.new("L", (40, 30), 90)), (90, 90, 90)),
+    "CMYK": (encode(ORANGE.convert("CMYK")), (200, 100, 50)),
+    "progressive": (encode(ORANGE, progressive=True), (200, 100, 50)),
+    "PNG": (encode(ORANGE, "PNG"), (200, 100, 50)),
+    "palette": (encode(ORANGE.quantize(), "PNG"), (200, 100, 50)),
+    "alpha": (encode(Image.new("RGBA", (40, 30), (200, 100, 50, 128)), "PNG"), (200, 100, 50)),
+    "16 bits": (encode(Image.new("I;16", (40, 30), 90 * 257), "PNG"), (90, 90, 90)),
+    "1x1": (encode(ORANGE.resize((1, 1))), (200, 100, 50)),
+    "broken EXIF": (encode(ORANGE, exif=b"Exif\0\0II*\0\xff\xff\0\0"), (200, 100, 50)),
+    "bytes after the end": (encode(ORANGE) + b"camera notes", (200, 100, 50)),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_IMAGES)
+def test_an_odd_image_has_three_channels_and_the_right_colours(kind):
+    content, colour = ODD_IMAGES[kind]
+    pixels = centre_crop(open_picture(content, "odd.JPEG"), 8, 8)
+    assert (pixels.shape, pixels.dtype) == ((8, 8, 3), np.uint8)
+    assert np.abs(pixels.astype(int) - colour).max() <= 2
+
+
+def test_exif_rotation_is_ignored():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture = open_picture(encode(ORANGE, exif=exif), "turned.jpg")
+    assert picture.decode(Box(0, 0, 40, 30), 30)[0].shape == (30, 40, 3)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_a_cut_off_image_is_named(kind):
+    content = encode(texture(200, 100), kind)
+    with pytest.raises(BadSample, match="half.JPEG"):
+        open_picture(content[: len(content) // 2], "half.JPEG")
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_an_image_above_the_pixel_limit_is_refused_before_it_is_decoded(kind, monkeypatch):
+    monkeypatch.setattr(decode, "MAX_PIXELS", 1000)
+    with pytest.raises(BadSample, match="big.jpg has 40 x 30 pixels, above the limit of 1,000"):
+        open_picture(encode(ORANGE, kind), "big.jpg")
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}]
+)
+@pytest.mark.parametrize("bottom", [31, 48, 97, 150])
+def test_stopping_below_the_crop_changes_none_of_its_pixels(settings, bottom):
+    content = encode(texture(203, 150), **settings)
+    pixels, _ = open_picture(content, "").decode(Box(5, 3, 100, bottom - 3), at_least=100)
+    assert len(pixels) <= bottom + 4
+    assert np.array_equal(pixels[:bottom], np.asarray(Image.open(io.BytesIO(content)))[:bottom])
+
+
+@pytest.mark.parametrize(("at_least", "shrink"), [(161, 1), (160, 2), (80, 4), (10, 8)])
+def test_a_crop_is_decoded_at_the_smallest_scale_that_keeps_enough_pixels(at_least, shrink):
+    image = texture(803, 601)
+    pixels, box = open_picture(encode(image), "").decode(Box(80, 160, 400, 320), at_least)
+    left, top, width, height = map(int, box)
+    expected = np.asarray(image.crop((80, 160, 480, 480)).reduce(shrink), float)
+    assert (width, height) == (400 // shrink, 320 // shrink)
+    assert np.abs(pixels[top : top + height, left : left + width] - expected).mean() < 8

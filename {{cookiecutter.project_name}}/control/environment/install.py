@@ -64,6 +64,15 @@ def prepare(
                 _build_horovod(python, gpu)
 
 
+def packages_of(python: str) -> dict[str, str]:
+    code = (
+        "import importlib.metadata as m, json, platform\n"
+        "found = {(d.metadata['Name'] or '').lower(): d.version for d in m.distributions()}\n"
+        "print(json.dumps({'python': platform.python_version(), **dict(sorted(found.items()))}))"
+    )
+    return json.loads(subprocess.run([python, "-c", code], capture_output=True).stdout or "{}")
+
+
 def _install(python: Path, groups: list[str], imports: str) -> None:
     folder = python.parent.parent
     with _only_one_installer(folder):

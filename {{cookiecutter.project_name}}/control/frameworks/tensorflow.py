@@ -34,4 +34,7 @@ def script_runner(script: Script) -> list[str]:
             f"correctly only on tf-keras, but it also uses {newer[0]}, which only Keras 3 has. "
             "Use TensorFlow's own functions instead, or move the model into a workload."
         )
+    # Horovod takes Keras 3's variables only as their .value, which on tf-keras is something else.
+    if script.mentions("DistributedGradientTape", "broadcast_variables"):
+        classic = classic or not (newer or script.mentions(".value"))
     return [str(ROOT / "runtime" / "keras" / "run_script.py"), "classic" if classic else "current"]

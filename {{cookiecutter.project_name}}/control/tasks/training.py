@@ -1,7 +1,6 @@
 """`inv submit SCRIPT`, and the maker of each workload's `submit` tasks. They share their flags."""
 
 import inspect
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -14,7 +13,6 @@ from control.backends import BACKENDS
 from control.cli import choice, count, script_arguments, task
 from control.frameworks import FRAMEWORKS
 from control.job import Job, parse_variables
-from control.project import ROOT
 from control.settings import Settings
 from runtime.cluster import STRATEGIES
 from runtime.errors import Refusal
@@ -75,8 +73,9 @@ def workload_tasks(name: str, module: str, framework: str, data: Sequence[str]) 
             flags, settings = Flags(**given), Settings.load()
             if kind == "synthetic" and flags.data is not None:
                 raise Refusal("This task makes up its own data. Leave out --data.")
-            folder = None if kind == "synthetic" else _data_folder(flags, settings, needed=True)
-            _send(context, flags, settings, name, framework=framework, module=module, data=folder)
+            folder = None if kind == "synthetic" else settings.data_folder(flags.data)
+            what = {"framework": framework, "module": module, "data": folder}
+            _send(context, flags, settings, name, ["--tfrecords"] * (kind == "tfrecords"), **what)
 
         train.__doc__ = f"Run {name} on this machine ({kind}). Flags after -- go to its train.py."
         return _with_flags()(train)
@@ -107,14 +106,22 @@ def submit(
         flags,
         settings,
         workload=path.name,
+        arguments=[],
         framework=choice("--framework", framework or FRAMEWORKS[0], FRAMEWORKS),
         script=str(path),
-        data=_data_folder(flags, settings, needed=False),
+        data=settings.data_folder(flags.data, needed=False),
         conda_file=environment and str(_existing_file(environment)),
     )
 
 
-def _send(context: Context, flags: Flags, settings: Settings, workload: str, **what: Any) -> None:
+def _send(
+    context: Context,
+    flags: Flags,
+    settings: Settings,
+    workload: str,
+    arguments: list[str],
+    **what: Any,
+) -> None:
     from control.submission import send  # late, to keep `inv --list` quick
 
     epochs = count("--epochs", flags.epochs)
@@ -124,7 +131,7 @@ def _send(context: Context, flags: Flags, settings: Settings, workload: str, **w
         workload=workload,
         experiment=settings.experiment_name,
         strategy=choice("--strategy", flags.strategy or settings.strategy, STRATEGIES),
-        arguments=(*(["--epochs", str(epochs)] if epochs else []), *script_arguments()),
+        arguments=(*arguments, *(["--epochs", str(epochs)] if epochs else []), *script_arguments()),
         node_count=count("--node-count", flags.node_count) or 1,
         processes=count("--processes", flags.processes),
         variables=parse_variables(flags.env or ()),
@@ -134,25 +141,6 @@ def _send(context: Context, flags: Flags, settings: Settings, workload: str, **w
     backend = choice("--backend", flags.backend or "local", list(BACKENDS))
     dry_run = flags.dry_run or context.config.run.dry  # Invoke's own --dry
     send(job, settings, backend, dry_run=dry_run, detach=flags.detach, as_json=flags.json)
-
-
-def _data_folder(flags: Flags, settings: Settings, needed: bool) -> str | None:
-    """--data counts from where you are, and DATA from the project's folder."""
-    if flags.data is not None:
-        folder, source = Path(os.path.expanduser(flags.data)).absolute(), "--data"
-    elif settings.data:
-        folder = ROOT / os.path.expanduser(settings.data)
-        source = f"{settings.place_of('DATA')}: DATA"
-    elif needed:
-        raise Refusal("Say where the data is, with --data DIR or with DATA in .env.")
-    else:
-        return None
-    if not folder.is_dir() and (needed or flags.data is not None):
-        raise Refusal(
-            f"{source} is {folder}, and there is no such folder. Point it at your data; "
-            "`inv data.sample` writes a small set to try."
-        )
-    return str(folder)
 
 
 def _existing_file(name: str) -> Path:

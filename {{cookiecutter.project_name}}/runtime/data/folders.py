@@ -1,13 +1,13 @@
 """Image folders: train/<class>/* and validation/<class>/* (or val/)."""
 
 import os
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
-
-from runtime.data.decode import open_rgb
-from runtime.errors import Refusal
+from runtime.data.decode import Picture, open_picture
+from runtime.data.names import Names
+from runtime.errors import BadSample, Refusal
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -16,31 +16,38 @@ class ImageFolder:
     """Sorted by class, then by file name. That position is a sample's id."""
 
     def __init__(self, folder: Path, classes: Sequence[str]) -> None:
-        self.folder = folder
-        self.files = [
-            (f"{name}/{file}", label)
-            for label, name in enumerate(classes)
-            for file in _images_in(folder / name)
-        ]
-        if not self.files:
+        self.folder, self.classes = folder, classes
+        self.names, self.labels = Names(), array("i")
+        for label, name in enumerate(classes):
+            files = _images_in(folder / name)
+            self.names.extend(files)
+            self.labels.extend([label] * len(files))
+        if not self.labels:
             raise Refusal(
                 f"{folder} has no images in class folders. Lay them out as "
                 f"{folder.name}/<class>/<image>, ending in {', '.join(IMAGE_SUFFIXES)}."
             )
 
     def __len__(self) -> int:
-        return len(self.files)
+        return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        file, label = self.files[index]
-        return open_rgb(self.folder / file), label
+    def path(self, index: int) -> str:
+        return f"{self.folder}/{self.classes[self.labels[index]]}/{self.names[index]}"
+
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
+        path = self.path(index)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return open_picture(file.read(), path), self.labels[index]
+        except OSError as error:
+            raise BadSample(f"{path} cannot be read: {error.strerror}.") from error
 
 
 def read_folders(root: Path) -> tuple[ImageFolder, ImageFolder | None, list[str]]:
     """Training set, validation set and class names. Training alone numbers the classes."""
+    folder = next((root / name for name in ("validation", "val") if (root / name).is_dir()), None)
     classes = _classes_in(root / "train")
     train = ImageFolder(root / "train", classes)
-    folder = next((root / name for name in ("validation", "val") if (root / name).is_dir()), None)
     if folder is None:
         return train, None, classes
     if unknown := sorted(set(_classes_in(folder)) - set(classes)):
@@ -49,6 +56,10 @@ def read_folders(root: Path) -> tuple[ImageFolder, ImageFolder | None, list[str]
             "Add training images for them, or remove them from validation."
         )
     return train, ImageFolder(folder, classes), classes
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES) and not _is_hidden(name)
 
 
 def _is_hidden(name: str) -> bool:
@@ -65,11 +76,7 @@ def _images_in(folder: Path) -> list[str]:
     for parent, subfolders, files in os.walk(folder, followlinks=True, onerror=_unreadable):
         subfolders[:] = [name for name in subfolders if not _is_hidden(name)]
         prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        found += [
-            prefix + name
-            for name in files
-            if name.lower().endswith(IMAGE_SUFFIXES) and not _is_hidden(name)
-        ]
+        found += [prefix + name for name in files if is_image(name)]
     return sorted(found)
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
+from runtime.data.decode import Decoded, Picture, gray_to_rgb
 from runtime.errors import Refusal
 
 NAME = re.compile(r"(?:.*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?")
@@ -29,8 +29,8 @@ class IdxImages:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return Image.fromarray(self.images[index]).convert("RGB"), int(self.labels[index])
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
+        return Decoded(gray_to_rgb(self.images[index])), int(self.labels[index])
 
 
 def find_idx_files(root: Path) -> dict[tuple[str, str], Path]:

@@ -1,7 +1,8 @@
 """Made-up images that a model can learn: a pattern for each class, under noise."""
 
 import numpy as np
-from PIL import Image
+
+from runtime.data.decode import Decoded, Picture
 
 
 class SyntheticImages:
@@ -12,16 +13,16 @@ class SyntheticImages:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
         label = index % self.classes
         noise = np.random.default_rng(self.first_id + index).integers(
             0, 128, (self.size, self.size, 3), np.uint8
         )
         cell = np.arange(self.size) * 4 // self.size
-        return Image.fromarray(self.patterns[label][cell][:, cell] + noise), label
+        return Decoded(self.patterns[label][cell][:, cell] + noise), label
 
 
-def make_synthetic(size: int) -> tuple[SyntheticImages, SyntheticImages, list[str]]:
-    train = SyntheticImages(1024, size, classes=10)
-    validation = SyntheticImages(256, size, train.classes, first_id=len(train))
-    return train, validation, [str(label) for label in range(train.classes)]
+def make_synthetic(size: int, classes: int) -> tuple[SyntheticImages, SyntheticImages, list[str]]:
+    train = SyntheticImages(1024, size, classes)
+    validation = SyntheticImages(256, size, classes, first_id=len(train))
+    return train, validation, [str(label) for label in range(classes)]

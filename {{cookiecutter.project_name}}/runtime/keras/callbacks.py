@@ -6,6 +6,7 @@ run on rank 0 alone. If any worker sets `stop_training`, all stop at the same st
 
 import logging
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 import keras
 import tensorflow as tf
@@ -37,11 +38,8 @@ class Callbacks:
         plan: Plan,
         schedule: Schedule,
     ) -> None:
-        if any(isinstance(each, keras.callbacks.BackupAndRestore) for each in given):
-            raise Refusal(
-                "BackupAndRestore works only with fit(): here it would restore the weights, but "
-                "start the data and the schedule again. Remove it."
-            )
+        for callback in given:
+            _make_ready(callback)
         self.model, self.team, self.plan = model, team, plan
         self.all = keras.callbacks.CallbackList(
             [each for each in given if team.rank == 0 or not isinstance(each, WRITERS)],
@@ -89,6 +87,23 @@ class Callbacks:
     def stop_after_epoch(self, epoch: int, logs: Logs) -> bool:
         self.all.on_epoch_end(epoch - 1, dict(logs))
         return anyone(self.team, self.model.stop_training)
+
+
+def _make_ready(callback: Callback) -> None:
+    """Refuse now what would fail, or go wrong, after the first epoch."""
+    if isinstance(callback, keras.callbacks.BackupAndRestore):
+        raise Refusal(
+            "BackupAndRestore works only with fit(): here it would restore the weights, but "
+            "start the data and the schedule again. Remove it."
+        )
+    if isinstance(callback, keras.callbacks.TensorBoard) and not find_spec("tensorboard"):
+        raise Refusal("The TensorBoard callback needs tensorboard. Add it to pyproject.toml.")
+    monitor = getattr(callback, "monitor", "loss")
+    # Keras finds the direction from compiled metrics, and ours are plain functions.
+    if getattr(callback, "mode", None) == "auto" and not monitor.endswith("loss"):
+        if "accuracy" not in monitor:
+            raise Refusal(f'Give {type(callback).__name__} mode="min" or "max" for {monitor}.')
+        callback.mode = "max"
 
 
 def _watches_steps(callback: Callback) -> bool:

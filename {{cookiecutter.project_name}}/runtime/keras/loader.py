@@ -1,111 +1,87 @@
-"""A tf.data pipeline that follows the plan.
-
-Samples are read in processes, not in tf.data's threads: Python code would hold the interpreter's
-lock there, and threads share the random generators that are seeded anew for each sample.
-"""
+"""A tf.data pipeline that follows the plan."""
 
 import itertools
-import multiprocessing
-import os
-import signal
-import sys
-import threading
-from collections import deque
+import logging
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from queue import SimpleQueue
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.context import context
 
 from runtime import machine
-from runtime.errors import KnownError, TrainingError
 from runtime.keras.device import Device
-from runtime.keras.trainer import Batches
+from runtime.keras.readers import PREFETCH, ReaderPool
 from runtime.plan import Share
 from runtime.run import Run
-from runtime.samples import Data, Reader
+from runtime.samples import Data, Loaded, Reader, unpack
 
-PREFETCH = 2  # shares per loader process
-_readers: dict[str, Reader] = {}  # by phase, in a loader process
+log = logging.getLogger(__name__)
+# For each share in turn: what is left of it and how many batches follow, or what went wrong.
+Announcements = SimpleQueue[tuple[Share, int] | Exception]
 
 
 class Loader:
     def __init__(self, data: Data, run: Run, device: Device) -> None:
-        """Make this before TensorFlow starts its threads, which a fork does not survive."""
-        options = run.options
-        self.readers = {
-            phase: Reader(dataset, options.seed, options.micro_batch, _stack)
-            for phase, dataset in {"train": data.train, "validation": data.validation}.items()
-            if dataset is not None
-        }
-        self.device = device
-        processes = options.loader_processes
+        self.reader, self.device = Reader(data, run.options, _stack), device
+        processes = run.options.loader_processes
         if processes is None:
-            processes = max(
-                1, machine.default_loader_processes(run.cluster.local_size, device.is_gpu)
+            processes = machine.default_loader_processes(run.cluster.local_size, device.is_gpu) or 1
+        if processes and context()._initialized:  # a forked copy of it would hang
+            log.warning(
+                "Warning: load_data() has started TensorFlow, so there can be no loader processes. "
+                "For speed, move its TensorFlow calls into build_model()."
             )
-        self.ahead = processes * PREFETCH
-        self.pool = None
-        if processes:
-            context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-            self.pool = ProcessPoolExecutor(processes, context, _start_process, (self.readers,))
-            self.pool.submit(int).result()  # the first task starts the processes
+            processes = 0
+        self.pool = ReaderPool(self.reader, processes) if processes else None
 
-    def load(self, shares: Callable[[], Iterable[Share]]) -> Iterator[tuple[Share, Batches]]:
+    def load(self, shares: Callable[[], Iterable[Share]]) -> Iterator[Loaded]:
         """`shares` is called twice: the pipeline's thread runs ahead on a copy of its own."""
-        tensors = self._prefetch(self._read_ahead(self.pool, shares())) if self.pool else None
+        announced: Announcements = SimpleQueue()
+        tensors = None
         for share in shares():
-            reader = self.readers[share.phase]
-            if tensors:
-                yield share, [next(tensors) for _ in share.parts(reader.micro_batch)]
-            else:
-                yield share, keras.tree.map_structure(tf.constant, _checked(reader[share]))
+            if self.pool is None or len(share.ids) == 0:
+                kept, batches = unpack(self.reader[share])
+                yield kept, keras.tree.map_structure(tf.constant, batches)
+                continue
+            if tensors is None:
+                loaded = self.pool.read(each for each in shares() if len(each.ids))
+                tensors = self._start_pipeline(_announce(loaded, announced))
+            if isinstance(news := announced.get(), Exception):
+                raise news
+            yield news[0], [next(tensors) for _ in range(news[1])]
 
     def close(self) -> None:
         if self.pool:
-            self.pool.shutdown(cancel_futures=True)
+            self.pool.close()
 
-    def _read_ahead(self, pool: ProcessPoolExecutor, shares: Iterable[Share]) -> Iterator[Any]:
-        waiting: deque[Future[list[Any] | KnownError]] = deque()
-        try:
-            for share in shares:
-                waiting.append(pool.submit(_read, share))
-                if len(waiting) > self.ahead:
-                    yield from _checked(waiting.popleft().result())
-            for future in waiting:
-                yield from _checked(future.result())
-        except BrokenProcessPool as error:
-            raise TrainingError(
-                "A loader process has died, most often for lack of memory. Lower "
-                "--loader-processes; with 0 you see the error itself."
-            ) from error
-
-    def _prefetch(self, batches: Iterator[Any]) -> Iterator[Any]:
-        first = next(batches)
-        failures: list[Exception] = []
-
-        def generate() -> Iterator[Any]:
-            try:
-                yield from itertools.chain([first], batches)
-            except Exception as error:  # tf.data would turn it into an UnknownError
-                failures.append(error)
-
-        pipeline = tf.data.Dataset.from_generator(generate, output_signature=_signature(first))
+    def _start_pipeline(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if (first := next(batches, None)) is None:
+            return iter(())
+        signature = tf.nest.map_structure(
+            lambda array: tf.TensorSpec([None] * array.ndim, tf.as_dtype(array.dtype)), first
+        )
+        pipeline = tf.data.Dataset.from_generator(
+            lambda: itertools.chain([first], batches), output_signature=signature
+        )
         if self.device.is_gpu:  # through pinned memory
-            yield from pipeline.apply(tf.data.experimental.prefetch_to_device("/GPU:0", PREFETCH))
+            tensors = iter(
+                pipeline.apply(tf.data.experimental.prefetch_to_device("GPU:0", PREFETCH))
+            )
         else:
-            yield from pipeline.prefetch(PREFETCH)
-        if failures:
-            raise failures[0]
+            tensors = iter(pipeline.prefetch(PREFETCH))
+        return itertools.chain([next(tensors)], tensors)  # the first call starts its thread
 
 
-def _signature(batch: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda array: tf.TensorSpec((None, *array.shape[1:]), tf.as_dtype(array.dtype)), batch
-    )
+def _announce(loaded: Iterator[Loaded], announced: Announcements) -> Iterator[Any]:
+    try:
+        for share, batches in loaded:
+            announced.put((share, len(batches)))
+            yield from batches
+    except Exception as error:  # tf.data would turn it into an UnknownError
+        announced.put(error)
 
 
 def _stack(samples: list[Any]) -> Any:
@@ -116,25 +92,3 @@ def _stack(samples: list[Any]) -> Any:
         return tuple(_stack(list(column)) for column in zip(*samples, strict=True))
     stacked = np.stack(samples)
     return stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked
-
-
-def _checked(batches: list[Any] | KnownError) -> list[Any]:
-    if isinstance(batches, KnownError):
-        raise batches
-    return batches
-
-
-def _read(share: Share) -> list[Any] | KnownError:
-    return _readers[share.phase][share]
-
-
-def _start_process(readers: dict[str, Reader]) -> None:
-    _readers.update(readers)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the worker's business
-    threading.Thread(target=_die_with_worker, daemon=True).start()
-
-
-def _die_with_worker() -> None:
-    if worker := multiprocessing.parent_process():
-        worker.join()
-        os._exit(0)

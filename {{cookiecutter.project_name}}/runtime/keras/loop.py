@@ -18,6 +18,7 @@ from runtime.keras.loader import Loader
 from runtime.keras.strategies import connect
 from runtime.keras.trainer import Objective, PerSample, Trainer, fetch_rows
 from runtime.keras.weights import load_weights, save_model
+from runtime.loader_speed import time_loader
 from runtime.metrics import Derived, Logs, Metrics, describe
 from runtime.options import Options
 from runtime.plan import Plan, derive_seed
@@ -40,6 +41,7 @@ def train(
     derived_metrics: Derived | None = None,
     schedule: Schedule = constant,
     build_callbacks: Callable[[Options], Sequence[keras.callbacks.Callback]] = lambda options: (),
+    load_weights: Callable[[keras.Model, Options], None] = load_weights,
 ) -> None:
     """Train, validate after each epoch, and save. docs/your-model.md explains the arguments."""
     objective = Objective(loss, metrics or {})
@@ -48,10 +50,16 @@ def train(
         machine.check_shared_memory(0)
         seed_generators(derive_seed(options.seed, "data"))
         data = load_data(options)
-        data.check(options.evaluate)
+        data.check(options)
         loader = Loader(data, run, device)
         team = connect(run.cluster, device)
         plan = options.plan(len(data.train), team.size)
+        if options.time_loader:
+            run.begin(team, plan, device.kind, device.precision)
+            time_loader(run, loader.load(lambda: plan.shares(team.rank, team.size)))
+            loader.close()
+            team.close()
+            return
 
         device.seed(derive_seed(options.seed, "model"))
         model = build_model(data, options)
@@ -60,15 +68,17 @@ def train(
                 "This loop would not call the model's own train_step(). Put that logic in call() "
                 "and the loss, or run your fit() script with `inv submit`."
             )
+        if not model.built:  # a subclass, or a Sequential without an Input
+            model(loader.reader.example()[0])
         if options.weights:
-            load_weights(model, options.weights)
+            load_weights(model, options)
         run.begin(
             team,
             plan,
             device.kind,
             device.precision,
             validation_samples=data.validation_samples,
-            weights=model.count_params() if model.built else 0,
+            weights=model.count_params(),
         )
         trainer = Trainer(model, build_optimizer(options), objective, team, device, options.seed)
         record = Metrics(team, run.folder, [*objective.metrics], fetch_rows, derived_metrics or {})
@@ -80,7 +90,7 @@ def train(
         elif team.rank == 0:
             run.save_classes(data.classes)
             log.info("Saved %s", save_model(model, run.folder.model))
-        run.finish(**logs, samples_per_second=record.samples_per_second)
+        run.finish(**logs, **record.totals())
         loader.close()
         team.close()
 
@@ -99,7 +109,8 @@ class Loop:
         team, record, callbacks = self.run.team, self.record, self.callbacks
         callbacks.all.on_train_begin()
         record.restart_clock()
-        for share, batches in self.loader.load(lambda: self.plan.shares(team.rank, team.size)):
+        loaded = self.loader.load(lambda: self.plan.shares(team.rank, team.size))
+        for share, batches in record.timing(loaded):
             step, epoch = share.step, share.epoch
             self.run.trace(share, step, epoch, (targets for _, targets in batches))
             rate = callbacks.before_step(step)
@@ -137,6 +148,6 @@ class Loop:
             rows += [self.trainer.score(batch) for batch in batches]
             scored += len(share.ids)
             self.callbacks.all.on_test_batch_end(number)
-        logs = self.record.add_validation(step, epoch, rows, scored)
+        logs = self.record.add_validation(step, epoch, rows, scored, samples)
         self.callbacks.all.on_test_end({name.removeprefix("val_"): logs[name] for name in logs})
         return logs

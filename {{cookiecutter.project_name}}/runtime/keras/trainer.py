@@ -37,7 +37,7 @@ class Trainer:
         seed: int = 0,
     ) -> None:
         if not model.built or not model.trainable_weights:
-            raise Refusal("The model has no weights to train yet. Begin it with a keras.Input.")
+            raise Refusal("The model has no weights to train.")
         self.model, self.objective, self.strategy = model, objective, strategy
         copy_from_rank_0(strategy, model.weights)
         self._give_own_dropout_seeds(seed)
@@ -104,14 +104,18 @@ class Trainer:
         inputs, targets = batch
         outputs = tf.nest.map_structure(_widen, self.model(inputs, training=training))
         first = tf.nest.flatten(inputs)[0]
-        loss = _total("The loss", self.objective.loss(targets, outputs), first.shape[0])
+
+        def total(name: str, function: PerSample) -> tf.Tensor:
+            values = tf.cast(function(targets, outputs), tf.float32)
+            if values.shape.rank is not None:
+                check_per_sample(name, values, outputs, targets, first.shape[0])
+            return tf.reduce_sum(_mean_by_sample(values, getattr(outputs, "_keras_mask", None)))
+
+        loss = total("The loss", self.objective.loss)
         for penalty in self.model.losses:  # regularisers and add_loss(), which are means
             loss += tf.reduce_sum(_widen(penalty)) * tf.cast(tf.shape(first)[0], tf.float32)
-        metrics = [
-            _total(f"The metric {name!r}", metric(targets, outputs), first.shape[0])
-            for name, metric in self.objective.metrics.items()
-        ]
-        return tf.stack([loss, *metrics])
+        metrics = self.objective.metrics.items()
+        return tf.stack([loss, *(total(f"The metric {name!r}", each) for name, each in metrics)])
 
     def _give_own_dropout_seeds(self, seed: int) -> None:
         """Workers built the model from one seed, and would all drop the same units."""
@@ -126,11 +130,18 @@ def fetch_rows(rows: list[tf.Tensor]) -> Floats:
 
 
 def _widen(values: tf.Tensor) -> tf.Tensor:
-    return tf.cast(values, tf.float32) if values.dtype in (tf.float16, tf.bfloat16) else values
+    if values.dtype not in (tf.float16, tf.bfloat16):
+        return values
+    wide = tf.cast(values, tf.float32)
+    wide._keras_mask = getattr(values, "_keras_mask", None)
+    return wide
 
 
-def _total(name: str, values: tf.Tensor, samples: int | None) -> tf.Tensor:
-    if values.shape.rank is not None:
-        check_per_sample(name, values.shape.as_list(), samples)
-    by_sample = tf.reshape(tf.cast(values, tf.float32), [tf.shape(values)[0], -1])
-    return tf.reduce_sum(tf.reduce_mean(by_sample, axis=1))
+def _mean_by_sample(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """Where the model has masked its padding, over the real tokens only."""
+    rows = [tf.shape(values)[0], -1]
+    if mask is None or not mask.shape.is_compatible_with(values.shape):
+        return tf.reduce_mean(tf.reshape(values, rows), axis=1)
+    weights = tf.reshape(tf.cast(mask, tf.float32), rows)
+    sums = tf.reduce_sum(tf.reshape(values, rows) * weights, axis=1)
+    return tf.math.divide_no_nan(sums, tf.reduce_sum(weights, axis=1))

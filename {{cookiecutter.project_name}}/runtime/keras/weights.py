@@ -1,22 +1,37 @@
 """Save a model, and load its weights."""
 
+import logging
 from pathlib import Path
 
 import keras
 
 from runtime.errors import Refusal
+from runtime.options import Options
 from runtime.run_folder import replacing
+
+log = logging.getLogger(__name__)
 
 
 def save_model(model: keras.Model, folder: Path) -> Path:
     path = folder / "model.keras"
-    with replacing(path) as temporary:
-        model.save(temporary)
+    # Without the optimizer the file is half the size, and opens without our code.
+    model.compile(optimizer=None)
+    model.compiled = False
+    try:
+        with replacing(path) as temporary:
+            model.save(temporary)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        log.warning("Warning: only the weights are saved. Keras cannot store the model: %s", error)
+        path = folder / "model.weights.h5"
+        with replacing(path) as temporary:
+            model.save_weights(temporary)
     return path
 
 
-def load_weights(model: keras.Model, path: Path) -> None:
+def load_weights(model: keras.Model, options: Options) -> None:
     try:
-        model.load_weights(path)
+        model.load_weights(options.weights)
     except (OSError, ValueError, KeyError) as error:
-        raise Refusal(f"--weights {path} is not a Keras file of this model: {error}") from error
+        raise Refusal(
+            f"--weights {options.weights} is not a Keras file of this model: {error}"
+        ) from error

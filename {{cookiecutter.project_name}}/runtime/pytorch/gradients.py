@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from runtime.buckets import BUCKET_BYTES, lay_out
 from runtime.errors import TrainingError
@@ -29,6 +30,9 @@ class GradientSum(Protocol):
 
     def wait(self) -> None: ...
 
+    def let_go(self) -> None:
+        """Take our hooks off the model."""
+
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -43,6 +47,7 @@ class FlatBuckets:
         self._buckets: list[Tensor] = []
         self._members: list[int] = []
         self._views: list[tuple[nn.Parameter, Tensor]] = []
+        self._hooks: list[RemovableHandle] = []
         parameters = trainable(model)
         for indices in lay_out([(each.dtype, each.nbytes) for each in parameters]):
             self._add_bucket([parameters[index] for index in indices])
@@ -54,7 +59,8 @@ class FlatBuckets:
         for member in members:
             # The parameter's own strides, which a fused optimizer relies on.
             member.grad = bucket.as_strided(member.shape, torch.empty_like(member).stride(), offset)
-            member.register_post_accumulate_grad_hook(partial(self._ready, len(self._buckets)))
+            ready = partial(self._ready, len(self._buckets))
+            self._hooks.append(member.register_post_accumulate_grad_hook(ready))
             self._views.append((member, member.grad))
             offset += member.numel()
         self._buckets.append(bucket)
@@ -98,6 +104,10 @@ class FlatBuckets:
             wait()
         self._reset()
 
+    def let_go(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
 
 class Ddp:
     """DistributedDataParallel, set to sum instead of average, since slices differ in size."""
@@ -123,6 +133,9 @@ class Ddp:
 
     def wait(self) -> None:
         """DDP has waited already, at the end of the backward pass."""
+
+    def let_go(self) -> None:
+        self._ddp._remove_autograd_hooks()
 
 
 class _MayBeIdle(nn.Module):

@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from runtime import machine
+from runtime.loader_speed import time_loader
 from runtime.metrics import Derived, Logs, Metrics, describe
 from runtime.options import Options
 from runtime.plan import Plan, derive_seed
 from runtime.pytorch.device import Device
 from runtime.pytorch.loader import Loader
 from runtime.pytorch.strategies import connect
-from runtime.pytorch.trainer import Objective, PerSample, Trainer, fetch_rows
+from runtime.pytorch.trainer import Objective, PerSample, Trainer, evaluating, fetch_rows
 from runtime.pytorch.weights import load_weights, save_weights
 from runtime.run import Run, running
 from runtime.samples import Data
@@ -37,27 +40,37 @@ def train(
     derived_metrics: Derived | None = None,
     schedule: Schedule = constant,
     prepare: Callable[[Any], Any] | None = None,
+    channels_last: bool = True,
     max_gradient_norm: float | None = None,
     after_step: Hook | None = None,
     after_epoch: Hook | None = None,
+    load_weights: Callable[[nn.Module, Options], None] = load_weights,
 ) -> None:
     """Train, validate after each epoch, and save. docs/your-model.md explains the arguments."""
-    objective = Objective(loss, metrics or {}, prepare)
+    objective = Objective(loss, metrics or {}, prepare, channels_last)
     with running(options) as run:
         device = Device.claim(run.cluster, options.precision)
         team = connect(run.cluster, device)
         device.seed(derive_seed(options.seed, "data"))
         data = load_data(options)
-        data.check(options.evaluate)
+        data.check(options)
         plan = options.plan(len(data.train), team.size)
-        loader = Loader(data.train, run, device)
-        first_share = plan.share(1, team.rank, team.size)
-        machine.check_shared_memory(loader.shared_bytes(first_share) * run.cluster.local_size)
+        loader = Loader(data, run, device)
+        machine.check_shared_memory(loader.shared_bytes(plan, team.size) * run.cluster.local_size)
+        if options.time_loader:
+            run.begin(team, plan, device.place.type, device.precision)
+            time_loader(run, loader.load(plan.shares(team.rank, team.size)))
+            team.close()
+            return
 
         device.seed(derive_seed(options.seed, "model"))
         model = build_model(data, options)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            inputs = loader.reader.example()[0]
+            with torch.no_grad(), evaluating(model):
+                model(prepare(inputs) if prepare else inputs)
         if options.weights:
-            load_weights(model, options.weights)
+            load_weights(model, options)
         run.begin(
             team,
             plan,
@@ -76,55 +89,74 @@ def train(
             max_gradient_norm,
         )
         record = Metrics(team, run.folder, [*objective.metrics], fetch_rows, derived_metrics or {})
-
-        def validate(step: int, epoch: int) -> Logs:
-            return _validate(run, plan, data, trainer, record, step, epoch)
-
+        loop = Loop(run, plan, data, loader, trainer, record)
         if options.evaluate:
-            logs = validate(0, 0)
+            logs = loop.validate(0, 0)
             log.info("%s", describe(logs))
         else:
-            # A hook after each step needs that step's metrics, so the host has to wait for them.
-            watch_steps = anyone(team, after_step)
-            record.restart_clock()
-            for share, batches in loader.load(plan.shares(team.rank, team.size)):
-                step, epoch = share.step, share.epoch
-                run.trace(share, step, epoch, (targets for _, targets in batches))
-                rate = trainer.scale_learning_rate(schedule(step, plan))
-                record.add_step(share, rate, trainer.step(share, batches))
-                stop = watch_steps and _ask(run, after_step, model, step, record.flush())
-                if stop or plan.ends_epoch(step):
-                    logs = record.end_epoch() | validate(step, epoch)
-                    log.info("epoch %d, step %d: %s", epoch, step, describe(logs))
-                    if _ask(run, after_epoch, model, epoch, logs) or stop:
-                        break
-                    record.restart_clock()
-            check_weights(team, trainer.magnitudes(), step)  # the last hook may have changed them
+            logs = loop.train(schedule, after_step, after_epoch)
             if team.rank == 0:
                 run.save_classes(data.classes)
                 log.info("Saved %s", save_weights(model, run.folder.model))
-        run.finish(**logs, samples_per_second=record.samples_per_second)
+        run.finish(**logs, **record.totals())
         team.close()
 
 
-def _ask(run: Run, hook: Hook | None, model: nn.Module, number: int, logs: Logs) -> bool:
-    return anyone(run.team, hook and hook(model, number, logs))
+@dataclass(frozen=True)
+class Loop:
+    run: Run
+    plan: Plan
+    data: Data
+    loader: Loader
+    trainer: Trainer
+    record: Metrics
 
+    def train(self, schedule: Schedule, after_step: Hook | None, after_epoch: Hook | None) -> Logs:
+        team, plan, trainer, record = self.run.team, self.plan, self.trainer, self.record
+        # A hook after each step needs that step's metrics, so the host has to wait for them.
+        watch_steps = anyone(team, after_step)
+        record.restart_clock()
+        for share, batches in record.timing(self.loader.load(plan.shares(team.rank, team.size))):
+            step, epoch = share.step, share.epoch
+            self.run.trace(share, step, epoch, (targets for _, targets in batches))
+            rate = trainer.scale_learning_rate(schedule(step, plan))
+            record.add_step(share, rate, trainer.step(share, batches))
+            stop = watch_steps and self._ask(after_step, step, record.flush())
+            if stop or plan.ends_epoch(step):
+                logs = record.end_epoch() | self.validate(step, epoch)
+                log.info("epoch %d, step %d: %s", epoch, step, describe(logs))
+                scored = trainer.magnitudes() if after_epoch else None
+                if self._ask(after_epoch, epoch, logs) or stop:
+                    break
+                record.restart_clock()
 
-def _validate(
-    run: Run, plan: Plan, data: Data, trainer: Trainer, record: Metrics, step: int, epoch: int
-) -> Logs:
-    team = run.team
-    trainer.share_batch_statistics()
-    check_weights(team, trainer.magnitudes(), step)
-    if data.validation is None or not data.validation_samples:
-        return {}
-    shares = plan.validation_shares(data.validation_samples, team.rank, team.size)
-    rows, scored = [], 0
-    record.restart_clock()
-    with trainer.scoring():
-        for share, batches in Loader(data.validation, run, trainer.device).load(shares):
-            run.trace(share, step, epoch, (targets for _, targets in batches))
-            rows += [trainer.score(batch) for batch in batches]
-            scored += len(share.ids)
-    return record.add_validation(step, epoch, rows, scored)
+        # The hook may have put other weights in. The last line of the metrics must describe the
+        # ones that are saved.
+        if anyone(team, scored and trainer.magnitudes() != scored):
+            logs |= self.validate(step, epoch)
+        return logs
+
+    def validate(self, step: int, epoch: int) -> Logs:
+        team, samples = self.run.team, self.data.validation_samples
+        self.trainer.share_batch_statistics()
+        check_weights(team, self.trainer.magnitudes(), step)
+        if not samples:
+            return {}
+        shares = self.plan.validation_shares(samples, team.rank, team.size)
+        rows, scored = [], 0
+        self.record.restart_clock()
+        with evaluating(self.trainer.model):
+            for share, batches in self.loader.load(shares):
+                self.run.trace(share, step, epoch, (targets for _, targets in batches))
+                rows += [self.trainer.score(batch) for batch in batches]
+                scored += len(share.ids)
+        return self.record.add_validation(step, epoch, rows, scored, samples)
+
+    def _ask(self, hook: Hook | None, number: int, logs: Logs) -> bool:
+        answer = hook(self.trainer.model, number, logs) if hook else None
+        self.trainer.follow_changes()
+        # Only a boolean counts, since a lambda returns whatever its last call does.
+        is_boolean = "bool" in str(getattr(answer, "dtype", type(answer)))
+        if stop := anyone(self.run.team, is_boolean and answer):
+            log.info("A hook has asked to stop.")
+        return stop

@@ -1,5 +1,6 @@
 """One optimizer step, and one scoring step, on this worker's share of a batch."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -7,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from runtime.errors import Refusal
 from runtime.metrics import check_per_sample
 from runtime.plan import Share, derive_seed
 from runtime.pytorch.device import Device
+from runtime.pytorch.pitfalls import allow_one_value, explain_view_error
 from runtime.pytorch.strategies import Strategy, copy_from_rank_0
 from runtime.team import Floats
 
+log = logging.getLogger(__name__)
 PerSample = Callable[[Any, Any], Tensor]  # (outputs, targets) -> a value for each sample
 Batches = list[tuple[Any, Any]]  # a share's micro-batches of (inputs, targets)
 
@@ -26,6 +28,7 @@ class Objective:
     loss: PerSample
     metrics: Mapping[str, PerSample] = field(default_factory=dict)
     prepare: Callable[[Any], Any] | None = None  # changes the inputs, on the device
+    channels_last: bool = True
 
 
 class Trainer:
@@ -43,7 +46,7 @@ class Trainer:
         self.strategy, self.device = strategy, device
         self.seed, self.max_gradient_norm = seed, max_gradient_norm
         for parameter in model.parameters():
-            if parameter.dim() == 4:
+            if objective.channels_last and parameter.dim() == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
         copy_from_rank_0(strategy, [*model.parameters(), *model.buffers()])
 
@@ -54,15 +57,35 @@ class Trainer:
                 "The optimizer has parameters that are not the model's, and their gradients would "
                 "not be summed over the workers. Make them attributes of the model."
             )
-        self.base_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.base_rates = self._rates()
+        self._rates_set: list[float] | None = self.base_rates  # None once a hook has taken over
         self.gradients = strategy.sum_gradients_of(model)
+        self._trainable = [each.requires_grad for each in model.parameters()]
         self.scaler = torch.amp.GradScaler(device.place.type, enabled=device.precision == "fp16")
         self.scaler.scale(self._empty_row())  # sets the scaler up on workers that start idle
 
     def scale_learning_rate(self, factor: float) -> float:
-        for group, base_rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
-            group["lr"] = base_rate * factor
-        return self.base_rates[0] * factor
+        if self._rates_set is not None:
+            self._rates_set = [base_rate * factor for base_rate in self.base_rates]
+            for group, rate in zip(self.optimizer.param_groups, self._rates_set, strict=True):
+                group["lr"] = rate
+        return self._rates()[0]
+
+    def follow_changes(self) -> None:
+        """A hook may have set the learning rate, or frozen or thawed layers."""
+        if self._rates_set not in (None, self._rates()):
+            log.info("A hook has set the learning rate, and takes over from the schedule.")
+            self._rates_set = None
+        if (
+            trainable := [each.requires_grad for each in self.model.parameters()]
+        ) != self._trainable:
+            self._trainable = trainable
+            self.gradients.let_go()
+            self.model.zero_grad(set_to_none=True)
+            self.gradients = self.strategy.sum_gradients_of(self.model)
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def step(self, share: Share, batches: Batches) -> Tensor:
         """Returns the sums of the loss and of each metric, without waiting for the device."""
@@ -71,7 +94,7 @@ class Trainer:
         row = self._empty_row()
         for number, batch in enumerate(batches, start=1):
             with self.gradients.backward_pass(last=number == len(batches)):
-                sums = self._sums(self.gradients.forward, batch)
+                sums = self._sums(self.gradients.forward, batch, first_step=share.step == 1)
                 # Divided by the whole batch, so that the sum over the workers is its mean.
                 self.scaler.scale(sums[0] / share.batch_size).backward()
             row += torch.stack(sums).detach()
@@ -89,15 +112,6 @@ class Trainer:
     def score(self, batch: tuple[Any, Any]) -> Tensor:
         return torch.stack(self._sums(self.model, batch))
 
-    @contextmanager
-    def scoring(self) -> Iterator[None]:
-        # Model.train() would also wake the layers that its owner keeps in evaluation mode.
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        yield
-        for module, training in modes:
-            module.training = training
-
     def share_batch_statistics(self) -> None:
         """Each worker has kept its own. Rank 0's are the ones that are scored and saved."""
         copy_from_rank_0(self.strategy, self.model.buffers())
@@ -109,17 +123,28 @@ class Trainer:
         sums = torch.stack([weight.abs().sum(dtype=torch.float64) for weight in weights.values()])
         return dict(zip(weights, sums.tolist(), strict=True))
 
-    def _sums(self, model: Callable[[Any], Any], batch: Any) -> list[Tensor]:
+    def _sums(
+        self, model: Callable[[Any], Any], batch: Any, first_step: bool = False
+    ) -> list[Tensor]:
         inputs, targets = self.device.put(batch)
+        samples = _length(targets) or _length(inputs)
         if self.objective.prepare:
             inputs = self.objective.prepare(inputs)
-        samples = len(targets) if isinstance(targets, Tensor) else None
-        with self.device.autocast(), _allow_one_value(self.model, samples):
-            outputs = model(inputs)
-            sums = [_total("The loss", self.objective.loss(outputs, targets), samples)]
+        if not self.objective.channels_last and isinstance(inputs, Tensor):
+            inputs = inputs.contiguous()
+
+        def total(name: str, function: PerSample) -> Tensor:
+            values = function(outputs, targets)
+            check_per_sample(name, values, outputs, targets, samples)
+            return values.float().reshape(len(values), -1).mean(dim=1).sum()
+
+        with self.device.autocast(), allow_one_value(self.model, samples, first_step):
+            with explain_view_error():
+                outputs = model(inputs)
+            sums = [total("The loss", self.objective.loss)]
             with torch.no_grad():
                 for name, metric in self.objective.metrics.items():
-                    sums.append(_total(f"The metric {name!r}", metric(outputs, targets), samples))
+                    sums.append(total(f"The metric {name!r}", metric))
         return sums
 
     def _empty_row(self) -> Tensor:
@@ -127,31 +152,22 @@ class Trainer:
         return torch.zeros(size, dtype=torch.float64, device=self.device.place)
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    # Model.train() would also wake the layers that its owner keeps in evaluation mode.
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    yield
+    for module, training in modes:
+        module.training = training
+
+
 def fetch_rows(rows: list[Tensor]) -> Floats:
     return torch.stack(rows).double().cpu().numpy()
 
 
-def _total(name: str, values: Tensor, samples: int | None) -> Tensor:
-    check_per_sample(name, values.shape, samples)
-    return values.float().reshape(len(values), -1).mean(dim=1).sum()
-
-
-@contextmanager
-def _allow_one_value(model: nn.Module, samples: int | None) -> Iterator[None]:
-    """An epoch may end on one sample. Where batch normalisation would then have one value per
-    channel and raise an error, it uses its running statistics instead."""
-    paused: list[nn.Module] = []
-
-    def pause(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
-            paused.append(layer.eval())
-
-    layers = model.modules() if samples == 1 else ()
-    hooks = [
-        each.register_forward_pre_hook(pause) for each in layers if isinstance(each, _BatchNorm)
-    ]
-    yield
-    for hook in hooks:
-        hook.remove()
-    for layer in paused:
-        layer.train()
+def _length(batch: Any) -> int | None:
+    """Of its first tensor."""
+    if isinstance(batch, dict | list) and batch:
+        return _length(next(iter(batch.values() if isinstance(batch, dict) else batch)))
+    return len(batch) if isinstance(batch, Tensor) and batch.dim() else None

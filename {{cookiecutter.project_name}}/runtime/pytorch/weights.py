@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save
 from torch import nn
 
 from runtime.errors import Refusal
+from runtime.options import Options
 from runtime.run_folder import replacing
 
 
@@ -19,10 +20,10 @@ def save_weights(model: nn.Module, folder: Path) -> Path:
     return path
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
+def load_weights(model: nn.Module, options: Options) -> None:
     try:
-        model.load_state_dict(load_file(path))
+        model.load_state_dict(load_file(str(options.weights)))
     except (SafetensorError, RuntimeError) as error:
         raise Refusal(
-            f"--weights {path} is not a safetensors file of this model: {error}"
+            f"--weights {options.weights} is not a safetensors file of this model: {error}"
         ) from error

@@ -16,7 +16,7 @@ from control.backends.local import supervisor
 from control.backends.local.outcome import record_outcome, stop_request_file
 from control.backends.local.processes import TAG, end_tagged, tagged
 from control.backends.local.request import Request, make_request
-from control.environment.install import prepare, training_python
+from control.environment.install import packages_of, prepare, training_python
 from control.gpus import visible_gpus
 from control.job import Job
 from control.project import ROOT, RUNS
@@ -57,6 +57,7 @@ def submit(job: Job, settings: Settings, detach: bool) -> RunFolder:
         command=request.command,
         git=git_state(Path(job.script).parent if job.script else ROOT),
         job=asdict(job),
+        packages=packages_of(request.command[0]) if job.script else {},  # a workload notes its own
     )
     with run.launcher_log.open("ab") as log:
         process = subprocess.Popen(

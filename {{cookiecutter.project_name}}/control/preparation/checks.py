@@ -1,0 +1,44 @@
+"""Check each image on its way through."""
+
+from dataclasses import dataclass
+
+import simplejpeg
+
+from control.cli import say
+from control.preparation.catalog import Entry
+from control.preparation.staging import GO_ON
+from runtime.data.decode import Box, Jpeg, Picture, open_picture
+from runtime.errors import BadSample, Refusal
+
+
+@dataclass(frozen=True)
+class Checks:
+    decode: bool = False  # otherwise only a JPEG's header and end marker are looked at
+    skip_bad: bool = False
+
+    def open(self, entry: Entry) -> tuple[bytes, Picture] | None:
+        """None for an image that is skipped."""
+        content = entry.read()
+        try:
+            picture = open_picture(content, entry.title)
+            if self.decode and isinstance(picture, Jpeg):
+                _decode_strictly(picture)
+        except BadSample as error:
+            self.refuse_or_skip(error)
+            return None
+        return content, picture
+
+    def refuse_or_skip(self, error: BadSample) -> None:
+        if not self.skip_bad:
+            raise Refusal(f"{error} Replace it, or add --skip-bad-images. {GO_ON}") from error
+        say(f"Skipped: {error}")
+
+
+def _decode_strictly(picture: Jpeg) -> None:
+    try:
+        simplejpeg.decode_jpeg(picture.content, strict=True)
+    except ValueError as error:
+        # Decoders paint over these, and say nothing.
+        if any(sign in str(error).lower() for sign in ("premature end", "bad huffman")):
+            raise BadSample(f"{picture.name} is a damaged image ({error}).") from error
+        picture.decode(Box(0, 0, picture.width, picture.height), at_least=1)

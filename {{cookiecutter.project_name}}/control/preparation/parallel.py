@@ -1,0 +1,61 @@
+"""Run jobs on all cores, with a progress bar and in flat memory."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from runtime.errors import KnownError
+from runtime.machine import usable_cores
+
+Result = TypeVar("Result")
+Jobs = Iterable[tuple[tuple[Any, ...], int]]  # each one's arguments, and what it adds to the bar
+
+
+def in_parallel(
+    work: Callable[..., Result], jobs: Jobs, total: int, title: str, unit: str = "image"
+) -> Iterator[Result]:
+    """The results, in the order of the jobs."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(usable_cores(), context, _start_process)
+    pool.submit(int).result()  # forks before the bar starts its thread
+    waiting: deque[tuple[Future[Result], int]] = deque()
+    pause = 0.1 if sys.stderr.isatty() else 10  # spare a log file
+
+    def oldest() -> Result:
+        future, amount = waiting.popleft()
+        result = future.result()
+        bar.update(amount)
+        return result
+
+    try:
+        with tqdm(desc=title, total=total, unit=unit, mininterval=pause) as bar:
+            for arguments, amount in jobs:
+                waiting.append((pool.submit(work, *arguments), amount))
+                if len(waiting) > 2 * usable_cores():
+                    yield oldest()
+            while waiting:
+                yield oldest()
+    except BrokenProcessPool as error:
+        raise KnownError("A process was killed. Run the same command again to go on.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_process() -> None:
+    signal.signal(signal.SIGINT, lambda number, frame: os._exit(1))
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

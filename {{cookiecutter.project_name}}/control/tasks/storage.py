@@ -1,0 +1,100 @@
+"""The `inv storage.*` tasks. Their work is imported late, to keep `inv --list` quick."""
+
+import os
+from pathlib import Path
+
+from invoke import Collection, Context
+
+from control.cli import count, task
+from control.project import ROOT
+from control.settings import Settings
+from runtime.errors import Refusal
+
+SHARED_HELP = {
+    "decode": "Decode each image in full. By default a JPEG's header and end are checked.",
+    "check_sha1": "First compare the tars with their published SHA-1 sums.",
+    "skip_bad_images": "Name, count and leave out images that cannot be read, instead of stopping.",
+}
+
+
+@task(
+    help=SHARED_HELP
+    | {
+        "download_dir": "The folder with ImageNet's two tar files; the target by default.",
+        "target_dir": "Where train/ and validation/ go; DATA in .env by default.",
+    }
+)
+def prepare_imagenet(
+    context: Context,
+    download_dir: str | None = None,
+    target_dir: str | None = None,
+    decode: bool = False,
+    check_sha1: bool = False,
+    skip_bad_images: bool = False,
+) -> None:
+    """Make class folders from ImageNet's two tar files. Run it again to go on after a stop."""
+    from control.preparation.checks import Checks
+    from control.preparation.extract import extract
+    from control.preparation.imagenet import list_tars
+
+    target = _folder(target_dir, "--target-dir")
+    catalogs = list_tars(_folder(download_dir) if download_dir else target, check_sha1)
+    extract(catalogs, target, Checks(decode, skip_bad_images))
+
+
+@task(
+    help=SHARED_HELP
+    | {
+        "data": "A folder with train/, or with ImageNet's two tar files; DATA in .env by default.",
+        "download_dir": "Read the two tar files in this folder instead, and extract nothing.",
+        "target_dir": "Where tfrecords/ goes; the data folder by default.",
+        "short_side": "Shrink larger images to this short side, such as 256.",
+    }
+)
+def generate_tf_records(
+    context: Context,
+    data: str | None = None,
+    download_dir: str | None = None,
+    target_dir: str | None = None,
+    short_side: str | None = None,
+    decode: bool = False,
+    check_sha1: bool = False,
+    skip_bad_images: bool = False,
+) -> None:
+    """Pack images into shuffled TFRecord shards. Run it again to go on after a stop."""
+    from control.preparation.catalog import Catalog
+    from control.preparation.checks import Checks
+    from control.preparation.imagenet import TRAIN_TAR, list_tars
+    from control.preparation.pack import pack
+    from runtime.data.folders import read_folders
+
+    side = count("--short-side", short_side)
+    source = _folder(download_dir or data)
+    if not download_dir and (source / "train").is_dir():
+        if check_sha1:
+            raise Refusal(
+                "--check-sha1 is for the tar files. Name their folder with --download-dir."
+            )
+        splits = zip(("train", "validation"), read_folders(source)[:2], strict=True)
+        catalogs = {split: Catalog.of_folder(images) for split, images in splits if images}
+    elif download_dir or (source / TRAIN_TAR).exists():
+        catalogs = list_tars(source, check_sha1)
+    else:
+        raise Refusal(
+            f"{source} has neither train/<class>/ folders of images nor {TRAIN_TAR}. Check --data, "
+            "or DATA in .env."
+        )
+    pack(catalogs, _folder(target_dir or data), side, Checks(decode, skip_bad_images))
+
+
+def _folder(given: str | None, flag: str = "--data") -> Path:
+    if given:
+        return Path(os.path.expanduser(given)).absolute()
+    if data := Settings.load().data:
+        return ROOT / os.path.expanduser(data)
+    raise Refusal(f"Name the folder with {flag} DIR, or with DATA in .env.")
+
+
+namespace = Collection(
+    "storage", Collection("image", prepare_imagenet), Collection("tfrecords", generate_tf_records)
+)

@@ -1,0 +1,1 @@
+"""TFRecord shards without TensorFlow: the format, an index for random access, and a data set."""

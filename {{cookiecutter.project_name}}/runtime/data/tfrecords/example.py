@@ -1,0 +1,54 @@
+"""tf.train.Example, the message in each record, without TensorFlow."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+IMAGE, LABEL, SYNSET = "image/encoded", "image/class/label", "image/class/synset"
+
+# The parts of TensorFlow's example.proto and feature.proto that images need.
+SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type {
+  name: "Bytes" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES }
+}
+message_type {
+  name: "Numbers" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 }
+}
+message_type {
+  name: "Feature"
+  field { name: "bytes" number: 1 type_name: "Bytes" }
+  field { name: "numbers" number: 3 type_name: "Numbers" }
+}
+message_type {
+  name: "Features"
+  field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "FeatureEntry" }
+  nested_type {
+    name: "FeatureEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: "Feature" }
+  }
+}
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+"""
+_pool = descriptor_pool.DescriptorPool()  # our own, so that it cannot clash with TensorFlow's
+_pool.Add(text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto()))
+Example: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Example"))
+
+
+def encode_example(values: Mapping[str, bytes | int]) -> bytes:
+    example = Example()
+    features = example.features.feature
+    for name, value in values.items():
+        kind = features[name].bytes if isinstance(value, bytes) else features[name].numbers
+        kind.value.append(value)
+    return example.SerializeToString(deterministic=True)
+
+
+def decode_example(content: bytes) -> tuple[bytes | None, int | None, bytes | None]:
+    """The image, the label and the class's name, each None where the record lacks it."""
+    features = Example.FromString(content).features.feature
+    lists = features[IMAGE].bytes, features[LABEL].numbers, features[SYNSET].bytes
+    image, label, synset = (each.value[0] if each.value else None for each in lists)
+    return image, label, synset or None

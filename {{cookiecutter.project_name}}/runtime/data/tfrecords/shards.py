@@ -1,0 +1,119 @@
+"""Find a split's shards and their index. Shards from other tools are indexed on first use."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from runtime.data.tfrecords.example import IMAGE, LABEL, decode_example
+from runtime.data.tfrecords.index import DAMAGED, Index, index_name
+from runtime.data.tfrecords.records import scan_records
+from runtime.errors import Refusal
+
+log = logging.getLogger(__name__)
+SPLITS = {"train": ("train",), "validation": ("validation", "val")}
+SHARD_ENDING = r"([-_]\d+(-of-\d+)?)?(\.tfrecords?)?|\.tfrecords?-\d+-of-\d+"
+
+
+def find_shards(folder: Path, split: str) -> list[Path]:
+    """In `folder`, or in a folder there that is named after the split."""
+    pattern = re.compile(f"({'|'.join(SPLITS[split])})({SHARD_ENDING})")
+    for place in (folder, *(folder / name for name in SPLITS[split])):
+        found = sorted(place.iterdir()) if place.is_dir() else []
+        if shards := [path for path in found if pattern.fullmatch(path.name) and path.is_file()]:
+            _check_none_is_missing(shards)
+            return shards
+    return []
+
+
+def _check_none_is_missing(shards: list[Path]) -> None:
+    totals = {int(total) for shard in shards for total in re.findall(r"-of-(\d+)", shard.name)}
+    if totals and totals != {len(shards)}:
+        raise Refusal(
+            f"{shards[0].parent} has {len(shards)} shard(s) like {shards[0].name}, and their names "
+            f"say {' and '.join(map(str, sorted(totals)))}. Finish the copy, and keep one set. To "
+            "train on some shards only, take the -of-N out of their names."
+        )
+
+
+def index_of(shards: list[Path], split: str) -> Index:
+    beside = shards[0].parent / index_name(split)
+    sizes = [(shard.name, shard.stat().st_size) for shard in shards]
+    cache = _cache_folder()
+    elsewhere = cache / f"{_digest(beside.resolve(), sizes)}.npz"
+
+    def stored() -> Index | None:
+        indexes = filter(None, map(Index.load, (beside, elsewhere)))
+        return next((index for index in indexes if list(index.shards.items()) == sizes), None)
+
+    if index := stored():
+        return index
+    cache.mkdir(parents=True, exist_ok=True)
+    with elsewhere.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one worker builds it, and the others find it
+        if index := stored():
+            return index
+        index = _build(shards)
+        if DAMAGED not in index.labels:  # else a mended shard of the same size would go unnoticed
+            try:
+                index.save(beside)
+            except OSError:  # a read-only folder
+                index.save(elsewhere)
+        return index
+
+
+def _cache_folder() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    if not os.access(existing, os.W_OK):  # as in some containers
+        cache = Path(tempfile.gettempdir(), f"cache-{os.getuid()}")
+    return cache / "ddl" / "indexes"
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+def _build(shards: list[Path]) -> Index:
+    log.info("Indexing %d shard(s) in %s. This reads them once.", len(shards), shards[0].parent)
+    parts, names = [], dict[int, str]()
+    pool = ThreadPoolExecutor(8)
+    try:
+        for part in pool.map(lambda shard: _index_shard(shard, names), shards):
+            parts.append(part)
+            if len(parts) % 100 == 0:
+                log.info("  %d of %d", len(parts), len(shards))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return Index.join(parts)
+
+
+def _index_shard(shard: Path, names: dict[int, str]) -> Index:
+    lengths, labels = [], []
+    for number, (length, content) in enumerate(scan_records(shard), start=1):
+        lengths.append(length)
+        if content is None:
+            labels.append(DAMAGED)
+            continue
+        try:
+            image, label, synset = decode_example(content)
+        except DecodeError:
+            image = label = synset = None
+        if image is None or label is None or not 0 <= label < 2**31:
+            raise Refusal(
+                f"{shard}: record {number} lacks {IMAGE} or a {LABEL} from 0 up. Make the shards "
+                "with `inv storage.tfrecords.generate-tf-records`."
+            )
+        if synset and names.setdefault(label, os.fsdecode(synset)) != os.fsdecode(synset):
+            raise Refusal(
+                f"{shard}: record {number} calls label {label} {os.fsdecode(synset)}, and another "
+                f"calls it {names[label]}. Keep the shards of one conversion only."
+            )
+        labels.append(label)
+    return Index.of_shard(shard, lengths, labels, names)

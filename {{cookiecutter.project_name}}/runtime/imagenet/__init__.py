@@ -1,0 +1,1 @@
+"""What the ImageNet workloads share: recipes, crops and pretrained weights. No framework."""

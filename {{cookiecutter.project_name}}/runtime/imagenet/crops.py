@@ -1,0 +1,100 @@
+"""What the network sees of each picture. Random draws are seeded for each sample by the loader."""
+
+import math
+import random
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cv2
+
+from runtime.data.decode import Box, Picture, Pixels
+from runtime.data.images import read_pictures
+from runtime.data.resize import centre_crop
+from runtime.data.synthetic import make_synthetic
+from runtime.data.tfrecords.dataset import IMAGENET_CLASSES, read_tfrecords
+from runtime.imagenet.recipes import Recipe
+from runtime.options import Options
+from runtime.samples import Data, Dataset, Sample
+
+cv2.setNumThreads(0)  # each loader process has one core
+SMALLEST_AREA = 0.08
+WIDEST_SHAPE = 4 / 3
+
+
+def random_box(width: int, height: int) -> Box:
+    """From 8% of the area to all of it, in a shape from 3:4 to 4:3."""
+    for _ in range(10):
+        area = width * height * random.uniform(SMALLEST_AREA, 1)
+        shape = WIDEST_SHAPE ** random.uniform(-1, 1)
+        across, down = round(math.sqrt(area * shape)), round(math.sqrt(area / shape))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = random.randint(0, width - across), random.randint(0, height - down)
+            return Box(left, top, across, down)
+    across = min(width, round(height * WIDEST_SHAPE))
+    down = min(height, round(width * WIDEST_SHAPE))
+    return Box((width - across) // 2, (height - down) // 2, across, down)
+
+
+def random_crop(picture: Picture, size: int) -> Pixels:
+    # The decoder scales down by up to 8. What is left is under 2, which needs no antialiasing.
+    pixels, box = picture.decode(random_box(picture.width, picture.height), at_least=size)
+    left, top, across, down = map(int, box)
+    region = pixels[top : top + down, left : left + across]
+    still_large = min(across, down) >= 2 * size  # as with a PNG
+    method = cv2.INTER_AREA if still_large else cv2.INTER_LINEAR
+    crop: Any = cv2.resize(region, (size, size), interpolation=method)
+    return cv2.flip(crop, 1, dst=crop) if random.random() < 0.5 else crop
+
+
+class RandomCrops:
+    def __init__(self, source: Dataset, options: Options, recipe: Recipe) -> None:
+        self.source, self.options, self.recipe = source, options, recipe
+        self.size = options.image_size
+
+    def set_epoch(self, epoch: int) -> None:
+        self.size = self.recipe.image_size(self.options.image_size, epoch, self.options.epochs)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> tuple[Pixels, int]:
+        picture, label = self.source[index]
+        return random_crop(picture, self.size), label
+
+
+@dataclass(frozen=True)
+class CentreCrops:
+    source: Dataset
+    size: int
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> tuple[Pixels, int]:
+        picture, label = self.source[index]
+        return centre_crop(picture, self.size, round(self.size * 256 / 224)), label
+
+
+def mixup(alpha: float, sample: Sample, partner: Sample) -> Sample:
+    """The sample keeps the larger part, so that its label is the one to score against."""
+    weight = 0.5 + abs(random.betavariate(alpha, alpha) - 0.5)
+    pixels = cv2.addWeighted(sample[0], weight, partner[0], 1 - weight, 0)
+    return pixels, {"label": sample[1], "partner": partner[1], "weight": weight}
+
+
+def load_crops(options: Options, recipe: Recipe) -> Data:
+    train: Dataset
+    validation: Dataset | None
+    if options.data is None:
+        train, validation, classes = make_synthetic(options.image_size, IMAGENET_CLASSES)
+    elif options.tfrecords:
+        train, validation, classes = read_tfrecords(options.data, options.first_label)
+    else:
+        train, validation, classes = read_pictures(options.data)
+    return Data(
+        RandomCrops(train, options, recipe),
+        None if validation is None else CentreCrops(validation, options.image_size),
+        classes,
+        mix=partial(mixup, recipe.mixup_alpha) if recipe.mixup_alpha else None,
+    )

@@ -1,0 +1,45 @@
+"""Where a model that trains in a plain loop would trip over ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from runtime.errors import Refusal
+
+
+@contextmanager
+def allow_one_value(model: nn.Module, samples: int | None, first_step: bool) -> Iterator[None]:
+    """An epoch may end on one sample. Where batch normalisation would then have one value per
+    channel and raise an error, it uses its running statistics instead."""
+    paused: list[nn.Module] = []
+
+    def pause(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+            if first_step:  # then it would be so at every step
+                raise Refusal(
+                    "Batch normalisation needs two samples at a time, and a worker has one. Raise "
+                    "--batch-size or --micro-batch."
+                )
+            paused.append(layer.eval())
+
+    layers = (
+        [each for each in model.modules() if isinstance(each, _BatchNorm)] if samples == 1 else []
+    )
+    hooks = [layer.register_forward_pre_hook(pause) for layer in layers]
+    yield
+    for hook in hooks:
+        hook.remove()
+    for layer in paused:
+        layer.train()
+
+
+@contextmanager
+def explain_view_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "view size is not compatible" in str(error):
+            error.add_note("Images are channels_last here. Or pass channels_last=False to train().")
+        raise

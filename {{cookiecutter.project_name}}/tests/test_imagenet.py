@@ -1,0 +1,183 @@
+import io
+import random
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from control.project import ROOT
+from runtime.data.tfrecords import index, shards
+from runtime.data.tfrecords.dataset import read_tfrecords
+from runtime.data.tfrecords.example import IMAGE, LABEL, SYNSET, encode_example
+from runtime.data.tfrecords.records import write_record
+from runtime.errors import BadSample, Refusal, TrainingError
+from runtime.imagenet import crops, recipes
+from runtime.options import Options
+from runtime.plan import Plan
+from runtime.samples import Reader
+
+WORKLOADS = [path.name.replace("tensorflow", "tf") for path in ROOT.glob("workloads/*_imagenet")]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+def write_shards(folder, split, *labels_by_shard, names=None):
+    image = io.BytesIO()
+    Image.new("RGB", (9, 8)).save(image, "JPEG")
+    for number, labels in enumerate(labels_by_shard):
+        path = folder / f"{split}-{number:05}-of-{len(labels_by_shard):05}"
+        with path.open("wb") as file:
+            for label in labels:
+                name = {SYNSET: names[label].encode()} if names else {}
+                write_record(file, encode_example({IMAGE: image.getvalue(), LABEL: label} | name))
+    return path
+
+
+def labels_of(records):
+    return [records[sample][1] for sample in range(len(records))]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_imagenets_labels_give_the_same_classes_from_0_and_from_1(tmp_path, first):
+    write_shards(tmp_path, "train", range(first, first + 1000))
+    write_shards(tmp_path, "validation", [first + 7])
+    train, validation, classes = read_tfrecords(tmp_path, None)
+    assert (labels_of(train), labels_of(validation), len(classes)) == ([*range(1000)], [7], 1000)
+
+
+def test_class_names_in_the_records_decide_whatever_the_labels_are(tmp_path):
+    write_shards(tmp_path, "train", [1, 2, 3], names={1: "c", 2: "a", 3: "b"})
+    write_shards(tmp_path, "validation", [0, 1], names={0: "a", 1: "c"})
+    train, validation, classes = read_tfrecords(tmp_path, None)
+    assert (labels_of(train), labels_of(validation), classes) == ([2, 0, 1], [0, 2], list("abc"))
+
+
+def test_where_the_first_label_cannot_be_told_the_flag_is_named(tmp_path):
+    write_shards(tmp_path, "train", [1, 2, 3])
+    with pytest.raises(Refusal, match="--first-label"):
+        read_tfrecords(tmp_path, None)
+    assert labels_of(read_tfrecords(tmp_path, 1)[0]) == [0, 1, 2]
+    assert labels_of(read_tfrecords(tmp_path, 0)[0]) == [1, 2, 3]
+
+
+def test_splits_that_count_differently_are_refused(tmp_path):
+    write_shards(tmp_path, "train", [0, 1, 2])
+    write_shards(tmp_path, "validation", [1, 2, 3])
+    with pytest.raises(Refusal, match="label 3"):
+        read_tfrecords(tmp_path, None)
+
+
+def test_uneven_and_empty_shards_give_each_record_once(tmp_path):
+    write_shards(tmp_path, "train", range(5), [], range(5, 9), range(9, 11))
+    assert labels_of(read_tfrecords(tmp_path, None)[0]) == list(range(11))
+
+
+def test_a_missing_shard_is_refused(tmp_path):
+    write_shards(tmp_path, "train", [0], [1], [2]).unlink()
+    with pytest.raises(Refusal, match="2 shard.*say 3"):
+        read_tfrecords(tmp_path, None)
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_bad_checksum_names_the_shard_and_the_record(tmp_path, indexed):
+    shard = write_shards(tmp_path, "train", [0], [0, 1, 1])
+    if indexed:
+        read_tfrecords(tmp_path, None)
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:-50] + bytes([whole[-50] ^ 1]) + whole[-49:])
+    with pytest.raises(BadSample, match="train-00001-of-00002: record 3 has a bad checksum"):
+        labels_of(read_tfrecords(tmp_path, None)[0])
+    shard.write_bytes(whole)
+    assert labels_of(read_tfrecords(tmp_path, None)[0]) == [0, 0, 1, 1]
+
+
+def test_a_cut_off_shard_is_refused_even_with_an_index(tmp_path):
+    shard = write_shards(tmp_path, "train", [0, 1])
+    read_tfrecords(tmp_path, None)
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(Refusal, match="cut off in record 2"):
+        read_tfrecords(tmp_path, None)
+
+
+def test_other_labels_behind_an_old_index_are_noticed(tmp_path):
+    write_shards(tmp_path, "train", [0, 1])
+    read_tfrecords(tmp_path, None)
+    write_shards(tmp_path, "train", [1, 0])
+    with pytest.raises(TrainingError, match="Delete index-train.npz"):
+        labels_of(read_tfrecords(tmp_path, None)[0])
+
+
+def test_an_index_is_built_once_and_again_when_it_is_damaged(tmp_path, monkeypatch):
+    write_shards(tmp_path, "train", [0, 1])
+    (tmp_path / "index-train.npz").write_bytes(b"PK\x03\x04 torn")
+    read_tfrecords(tmp_path, None)
+    monkeypatch.delattr(shards, "scan_records")
+    assert labels_of(read_tfrecords(tmp_path, None)[0]) == [0, 1]
+
+
+def test_an_index_from_a_newer_release_is_refused(tmp_path, monkeypatch):
+    write_shards(tmp_path, "train", [0, 1])
+    with monkeypatch.context() as newer:
+        newer.setattr(index, "INDEX_FORMAT", 2)
+        read_tfrecords(tmp_path, None)
+    with pytest.raises(Refusal, match="has format 2"):
+        read_tfrecords(tmp_path, None)
+
+
+def test_the_goyal_schedule_at_its_boundaries():
+    plan = Plan(samples=1000, batch_size=100, seed=0, epochs=90)
+    expected = {
+        1: 0.02,
+        25: 0.5,
+        50: 1,
+        300: 1,
+        301: 0.1,
+        600: 0.1,
+        601: 0.01,
+        800: 0.01,
+        801: 1e-3,
+    }
+    assert {step: recipes.goyal_schedule(step, plan) for step in expected} == pytest.approx(
+        expected
+    )
+
+
+def test_the_short_recipe_grows_from_half_size_to_full_size():
+    sizes = [recipes.RECIPES["short"].image_size(224, epoch, 40) for epoch in range(1, 41)]
+    assert sizes == sorted(sizes)
+    assert (sizes[:16], sizes[31:]) == ([112] * 16, [224] * 9)
+
+
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (500, 375), (3, 900), (900, 1)])
+def test_a_random_box_lies_inside_the_picture(width, height):
+    random.seed(0)
+    for left, top, across, down in (crops.random_box(width, height) for _ in range(300)):
+        assert 0 <= left < left + across <= width
+        assert 0 <= top < top + down <= height
+
+
+def test_crops_and_mixup_are_the_same_on_any_number_of_workers():
+    options = Options.from_command_line(arguments=["--image-size", "32", "--epochs", "5"])
+    data = crops.load_crops(options, recipes.RECIPES["short"])
+    reader, plan = Reader(data, options, list), Plan(len(data.train), 11, seed=0, epochs=5)
+
+    def batch(workers):
+        shares = [plan.share(1, rank, workers) for rank in range(workers)]
+        return [sample for share in shares for sample in reader.samples(share).values()]
+
+    for (pixels, target), (same_pixels, same_target) in zip(batch(1), batch(3), strict=True):
+        assert (pixels.shape, target) == ((16, 16, 3), same_target)
+        assert np.array_equal(pixels, same_pixels)
+    assert batch(1)[0][1]["partner"] == batch(1)[1][1]["label"]
+
+
+@pytest.mark.training
+@pytest.mark.parametrize("workload", sorted(WORKLOADS))
+def test_a_small_resnet_trains_on_two_workers(submit, workload):
+    task = f"{workload.replace('_', '-')}.submit.local.synthetic"
+    _, lines = submit(task, "--model", "resnet18", "--image-size", "32", "--steps", "2")
+    assert [line["phase"] for line in lines] == ["train", "train", "validation"]
+    assert lines[-1]["accuracy"] <= lines[-1]["top5_accuracy"]
