@@ -46,7 +46,7 @@ def time_peer(folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("samples", type=Path, help=read_samples.__doc__)
-    parser.add_argument("--classes", type=int, default=25, help="each gets all the samples")
+    parser.add_argument("--classes", type=int, default=40, help="each gets all the samples")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -42,11 +42,11 @@ FILES_OF = {
     "training": [
         "runtime/data",
         "runtime/loader_speed.py",
+        "runtime/readers.py",
         "runtime/schedule.py",
         "runtime/*/callbacks.py",
         "runtime/*/loader.py",
         "runtime/*/loop.py",
-        "runtime/*/readers.py",
         "runtime/*/weights.py",
         "control/data_speed.py",
         "control/sample_data.py",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from projects import BIN, LAUNCHERS, PREFIX, TESTS, pairs, wait_until, with_mount
+from projects import BIN, LAUNCHERS, PREFIX, TESTS, full, pairs, wait_until, with_mount
 
 PROBE = TESTS / "scripts" / "probe.py"
 STARTER = "pytorch-experiment.submit.local.synthetic"
@@ -126,15 +127,13 @@ def test_more_workers_than_gpus_are_refused(project, tmp_path):
     assert json.loads(project.call("inv", STARTER, "--dry-run", **two_gpus).stdout)["workers"] == 2
 
 
-def test_small_shared_memory_is_named_before_step_1(project):
+@pytest.mark.parametrize("framework", ["pytorch", full("tensorflow")])
+def test_small_shared_memory_is_named_before_step_1_and_loaders_do_without(project, framework):
     shrink = with_mount("-t", "tmpfs", "-o", "size=64m", "none", "/dev/shm")
-    run = project.new_run()
-    large = ["--image-size", 224, "--batch-size", 128, "--loader-processes", 2]
-    train = ["python", "-m", "workloads.pytorch_experiment.train", *large]
-    output = project.call(*shrink, *train, status=2, DDL_RUN_DIR=run.path).output
-    assert "64 MB" in output
-    assert "--shm-size" in output
-    assert not (run.path / "metrics.jsonl").exists()
+    large = ["--image-size", 64, "--epochs", 8, "--batch-size", 1024, "--loader-processes", 4]
+    train = ["python", "-m", f"workloads.{framework}_experiment.train", *large, "--time-loader"]
+    output = project.call(*shrink, *train).stdout
+    assert re.search("64 MB.*--shm-size.*Loaded 8192 samples", output, re.DOTALL)
 
 
 def test_a_missing_compiler_offers_the_native_strategy(own_project, tmp_path):

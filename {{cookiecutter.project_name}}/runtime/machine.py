@@ -68,20 +68,14 @@ def warn_without_nccl(on_gpu: bool, horovod_has_nccl: bool) -> None:
         )
 
 
-def check_shared_memory(needed: int) -> None:
-    """Loader processes and NCCL use it, and running out shows only as a bus error, much later."""
-    if not SHARED_MEMORY.is_dir():
-        return
-    free = shutil.disk_usage(SHARED_MEMORY).free
-    has = f"Shared memory ({SHARED_MEMORY}) has only {free // MEGABYTE} MB free"
-    fix = "Start the container with a larger --shm-size (shm_size), such as 8g"
-    if free < needed:
-        raise Refusal(
-            f"{has}, and the loaders need {math.ceil(needed / MEGABYTE)} MB. {fix}, or pass "
-            "--loader-processes 0."
+def check_shared_memory() -> None:
+    """NCCL and MPI use it, and running out shows only as a bus error, much later."""
+    if SHARED_MEMORY.is_dir() and (free := shutil.disk_usage(SHARED_MEMORY).free) < 256 * MEGABYTE:
+        log.warning(
+            "Warning: shared memory (%s) has only %d MB free, which NCCL and MPI may exhaust. "
+            "Start the container with a larger --shm-size (shm_size), such as 8g.",
+            *(SHARED_MEMORY, free // MEGABYTE),
         )
-    if free < 256 * MEGABYTE:
-        log.warning("Warning: %s, which loaders and NCCL may exhaust. %s.", has, fix)
 
 
 def cpu_has_bf16() -> bool:

@@ -82,10 +82,10 @@ class Reader:
         collate = self.data.collate or self.stack
         return kept, [collate([samples[index] for index in ids.tolist()]) for ids in parts]
 
-    def example(self, epoch: int = 1) -> Any:
+    def example(self) -> Any:
         """A batch of one training sample."""
         for index in range(len(self.data.train)):
-            if batches := unpack(self[Share("train", 0, epoch, np.array([index]), 1)])[1]:
+            if batches := unpack(self[Share("train", 0, 1, np.array([index]), 1)])[1]:
                 return batches[0]
         raise TrainingError("Every training sample was skipped; the log says why.")
 

@@ -8,8 +8,8 @@ from PIL import Image
 from control.project import ROOT
 from runtime.data.tfrecords import index, shards
 from runtime.data.tfrecords.dataset import read_tfrecords
-from runtime.data.tfrecords.example import IMAGE, LABEL, SYNSET, encode_example
-from runtime.data.tfrecords.records import write_record
+from runtime.data.tfrecords.example import IMAGE, LABEL, SYNSET, decode_example, encode_example
+from runtime.data.tfrecords.records import framed
 from runtime.errors import BadSample, Refusal, TrainingError
 from runtime.imagenet import crops, recipes
 from runtime.options import Options
@@ -32,7 +32,8 @@ def write_shards(folder, split, *labels_by_shard, names=None):
         with path.open("wb") as file:
             for label in labels:
                 name = {SYNSET: names[label].encode()} if names else {}
-                write_record(file, encode_example({IMAGE: image.getvalue(), LABEL: label} | name))
+                features = {IMAGE: image.getvalue(), LABEL: label} | name
+                file.writelines(framed(encode_example(features)))
     return path
 
 
@@ -68,6 +69,12 @@ def test_splits_that_count_differently_are_refused(tmp_path):
     write_shards(tmp_path, "validation", [1, 2, 3])
     with pytest.raises(Refusal, match="label 3"):
         read_tfrecords(tmp_path, None)
+
+
+@pytest.mark.parametrize("size", [0, 1, 120, 127, 128, 16_380, 2**21])
+def test_protobuf_reads_what_we_encode(size):
+    content = encode_example({IMAGE: b"x" * size, LABEL: size, SYNSET: "é".encode()})
+    assert decode_example(content) == (b"x" * size, size, "é".encode())
 
 
 def test_uneven_and_empty_shards_give_each_record_once(tmp_path):
@@ -157,6 +164,15 @@ def test_a_random_box_lies_inside_the_picture(width, height):
     for left, top, across, down in (crops.random_box(width, height) for _ in range(300)):
         assert 0 <= left < left + across <= width
         assert 0 <= top < top + down <= height
+
+
+@pytest.mark.parametrize("flip", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1), (13, 20), (32, 32)])
+def test_a_crop_is_resized_as_pillow_would(shape, flip):
+    pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    expected = np.asarray(Image.fromarray(pixels).resize((32, 32), Image.Resampling.BILINEAR), int)
+    ours = crops.resize_and_flip(pixels, 32, flip)
+    assert np.abs(ours - (expected[:, ::-1] if flip else expected)).max() <= 1
 
 
 def test_crops_and_mixup_are_the_same_on_any_number_of_workers():

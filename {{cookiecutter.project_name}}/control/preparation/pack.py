@@ -13,6 +13,7 @@ from PIL import Image
 from control.cli import say
 from control.preparation.catalog import Catalog, Entry
 from control.preparation.checks import Checks
+from control.preparation.direct_file import write_direct
 from control.preparation.imagenet import class_texts
 from control.preparation.parallel import in_parallel
 from control.preparation.staging import Output, check_free_space, writing_into
@@ -20,7 +21,7 @@ from runtime.data.decode import Box, Jpeg, Picture
 from runtime.data.resize import resize, size_with_short_side
 from runtime.data.tfrecords.example import IMAGE, LABEL, SYNSET, encode_example
 from runtime.data.tfrecords.index import Index, index_name
-from runtime.data.tfrecords.records import write_record
+from runtime.data.tfrecords.records import framed
 from runtime.errors import BadSample
 from runtime.plan import derive_seed, permute
 from runtime.run_folder import replacing
@@ -99,7 +100,8 @@ def _own_index(shard: Path) -> Path:
 
 def _write_shard(path: Path, entries: list[Entry], short_side: int | None, checks: Checks) -> None:
     lengths, labels, texts = [], [], class_texts()
-    with replacing(path) as temporary, temporary.open("wb") as file:
+
+    def pieces() -> Iterator[bytes]:
         for entry in entries:
             if (opened := checks.open(entry)) is None:
                 continue
@@ -122,9 +124,12 @@ def _write_shard(path: Path, entries: list[Entry], short_side: int | None, check
                     "image/class/text": os.fsencode(texts.get(entry.class_name, entry.class_name)),
                 }
             )
-            write_record(file, content)
+            yield from framed(content)
             lengths.append(len(content))
             labels.append(entry.label + FIRST_LABEL)
+
+    with replacing(path) as temporary:
+        write_direct(temporary, pieces())
     Index.of_shard(path, lengths, labels, {}).save(_own_index(path))
 
 

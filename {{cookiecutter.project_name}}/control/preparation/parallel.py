@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from runtime.errors import KnownError
-from runtime.machine import usable_cores
+from runtime.machine import keep_freed_memory, usable_cores
 
 Result = TypeVar("Result")
 Jobs = Iterable[tuple[tuple[Any, ...], int]]  # each one's arguments, and what it adds to the bar
@@ -51,6 +51,7 @@ def in_parallel(
 
 
 def _start_process() -> None:
+    keep_freed_memory()
     signal.signal(signal.SIGINT, lambda number, frame: os._exit(1))
     threading.Thread(target=_die_with_parent, daemon=True).start()
 

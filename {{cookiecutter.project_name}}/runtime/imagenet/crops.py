@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import cv2
+import numpy as np
 
 from runtime.data.decode import Box, Picture, Pixels
 from runtime.data.images import read_pictures
@@ -37,14 +38,23 @@ def random_box(width: int, height: int) -> Box:
 
 
 def random_crop(picture: Picture, size: int) -> Pixels:
-    # The decoder scales down by up to 8. What is left is under 2, which needs no antialiasing.
     pixels, box = picture.decode(random_box(picture.width, picture.height), at_least=size)
     left, top, across, down = map(int, box)
-    region = pixels[top : top + down, left : left + across]
-    still_large = min(across, down) >= 2 * size  # as with a PNG
-    method = cv2.INTER_AREA if still_large else cv2.INTER_LINEAR
-    crop: Any = cv2.resize(region, (size, size), interpolation=method)
-    return cv2.flip(crop, 1, dst=crop) if random.random() < 0.5 else crop
+    return resize_and_flip(
+        pixels[top : top + down, left : left + across], size, random.random() < 0.5
+    )
+
+
+def resize_and_flip(pixels: Any, size: int, flip: bool) -> Any:
+    """Bilinear. The JPEG decoder leaves under twice the size, where that misses no pixel."""
+    if min(pixels.shape[:2]) >= 2 * size:  # as with a PNG
+        pixels = cv2.resize(pixels, (size, size), interpolation=cv2.INTER_AREA)
+    height, width = pixels.shape[:2]
+    across, down = (-width if flip else width) / size, height / size
+    # From the centre of each new pixel to its place among the old. One warp beats resize and flip.
+    to_old = np.array([[across, 0, flip * width + (across - 1) / 2], [0, down, (down - 1) / 2]])
+    how = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(pixels, to_old, (size, size), flags=how, borderMode=cv2.BORDER_REPLICATE)
 
 
 class RandomCrops:

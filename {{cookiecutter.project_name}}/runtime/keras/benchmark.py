@@ -5,7 +5,6 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from runtime import machine
 from runtime.benchmark import measure, plan_steps, random_batches
 from runtime.keras.device import Device
 from runtime.keras.strategies import connect
@@ -23,7 +22,6 @@ def benchmark(
     with running(options) as run:
         device = Device.claim(run.cluster, options.precision)
         team = connect(run.cluster, device)
-        machine.check_shared_memory(0)
         plan, warmup_steps = plan_steps(options, team.size)
         device.seed(options.seed)
         model = build_model(options)

@@ -40,8 +40,8 @@ class Device:
         if gpus:
             details = tf.config.experimental.get_device_details(gpus[cluster.local_rank])
             capability = details.get("compute_capability", (0, 0))
-        else:
-            machine.keep_freed_memory()
+        machine.check_shared_memory()
+        machine.keep_freed_memory()
         precision = machine.choose_precision(precision, capability)
         keras.mixed_precision.set_global_policy(POLICIES[precision])
         return cls("cuda" if gpus else "cpu", precision)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import keras
 
-from runtime import machine
 from runtime.errors import Refusal
 from runtime.keras.callbacks import Callbacks
 from runtime.keras.device import Device
@@ -47,7 +46,6 @@ def train(
     objective = Objective(loss, metrics or {})
     with running(options) as run:
         device = Device.claim(run.cluster, options.precision)
-        machine.check_shared_memory(0)
         seed_generators(derive_seed(options.seed, "data"))
         data = load_data(options)
         data.check(options)

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runtime import machine
 from runtime.benchmark import measure, plan_steps, random_batches
 from runtime.metrics import Metrics
 from runtime.options import Options
@@ -25,7 +24,6 @@ def benchmark(
     with running(options) as run:
         device = Device.claim(run.cluster, options.precision)
         team = connect(run.cluster, device)
-        machine.check_shared_memory(0)
         plan, warmup_steps = plan_steps(options, team.size)
         device.seed(options.seed)
         model = build_model(options)

@@ -1,5 +1,6 @@
 """Choose this worker's device and precision, and tune the process for them."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +24,9 @@ class Device:
         machine.check_gpu_count(cluster.local_size, gpus)
         machine.warn_of_unused_gpus(gpus)
         torch.set_num_threads(machine.compute_threads(cluster.local_size))
+        machine.check_shared_memory()
+        machine.keep_freed_memory()
         if not gpus:
-            machine.keep_freed_memory()
             return cls(torch.device("cpu"), machine.choose_precision(precision, None))
         place = torch.device("cuda", cluster.local_rank)
         torch.cuda.set_device(place)
@@ -42,14 +44,13 @@ class Device:
 
     def put(self, value: Any) -> Any:
         """Start copying the tensors in `value` to the device."""
-        if isinstance(value, torch.Tensor):
-            return value.to(self.place, non_blocking=True)
-        if isinstance(value, dict):
-            return {key: self.put(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            items = [self.put(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else items
-        return value
+        return _map_tensors(lambda tensor: tensor.to(self.place, non_blocking=True), value)
+
+    def pin(self, value: Any) -> Any:
+        if not self.is_gpu:
+            return value
+        with torch.cuda.device(self.place):  # a new thread would start on the first GPU
+            return _map_tensors(torch.Tensor.pin_memory, value)
 
     def seed(self, seed: int) -> None:
         seed_host_generators(seed)
@@ -59,6 +60,17 @@ class Device:
     def wait(self) -> None:
         if self.is_gpu:
             torch.cuda.synchronize()
+
+
+def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: _map_tensors(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_map_tensors(change, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else items
+    return value
 
 
 def seed_host_generators(seed: int) -> None:

@@ -1,56 +1,67 @@
-"""A DataLoader that follows the plan."""
+"""Batches of tensors that follow the plan, pinned when they are for a GPU."""
 
+import pickle
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 from runtime import machine
-from runtime.plan import Plan, Share
+from runtime.plan import Share
 from runtime.pytorch.device import Device, seed_host_generators
+from runtime.readers import ReaderPool
 from runtime.run import Run
-from runtime.samples import Data, Loaded, Reader, unpack
-
-PREFETCH = 2  # shares per loader process
+from runtime.samples import Data, Loaded, Reader, Sample, unpack
 
 
 class Loader:
     def __init__(self, data: Data, run: Run, device: Device) -> None:
-        self.reader = Reader(data, run.options, default_collate, seed_host_generators)
-        self.pin = device.is_gpu
-        self.processes = run.options.loader_processes
-        if self.processes is None:
-            self.processes = machine.default_loader_processes(run.cluster.local_size, device.is_gpu)
-
-    def shared_bytes(self, plan: Plan, workers: int) -> int:
-        """How much shared memory this loader fills when it runs ahead."""
-        if not self.processes:
-            return 0
-        sample = _bytes(self.reader.example(plan.epochs))  # in the last epoch, as images may grow
-        return sample * len(plan.share(1, 0, workers).ids) * (self.processes * PREFETCH + 1)
+        self.reader = Reader(data, run.options, _stack, seed_host_generators)
+        self.device, self.pool = device, None
+        processes = run.options.loader_processes
+        if processes is None:
+            processes = machine.default_loader_processes(run.cluster.local_size, device.is_gpu)
+        if processes:
+            self.pool = ReaderPool(
+                self.reader, processes, _TensorPickler, lambda: torch.set_num_threads(1), self._pin
+            )
 
     def load(self, shares: Iterable[Share]) -> Iterator[Loaded]:
-        loader: DataLoader[Any] = DataLoader(
-            cast(Any, self.reader),
-            sampler=shares,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=self.processes or 0,
-            prefetch_factor=PREFETCH if self.processes else None,
-            pin_memory=self.pin,
-        )
-        for result in loader:
-            yield unpack(result)
+        if self.pool:
+            return self.pool.read(shares)
+        return (self._pin(unpack(self.reader[share])) for share in shares)
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.close()
+
+    def _pin(self, loaded: Loaded) -> Loaded:
+        return loaded[0], self.device.pin(loaded[1])
 
 
-def _unchanged(batches: Any) -> Any:
-    return batches
+def _stack(samples: list[Sample]) -> list[Any]:
+    """As default_collate, which would first make a tensor of each array."""
+    return [
+        torch.from_numpy(np.stack(column))
+        if isinstance(column[0], np.ndarray)
+        else default_collate(list(column))
+        for column in zip(*samples, strict=True)
+    ]
 
 
-def _bytes(value: Any) -> int:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return sum(map(_bytes, value))
-    return value.nbytes if isinstance(value, Tensor) else 0
+class _TensorPickler(pickle.Pickler):
+    """Sends a tensor as an array of its bytes, which need not go through a pipe."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
+            return NotImplemented
+        content = value.detach().contiguous().view(-1).view(torch.uint8).numpy()
+        return _rebuild, (content, value.dtype, value.shape)
+
+
+def _rebuild(content: NDArray[Any], dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    return torch.from_numpy(content).view(dtype).view(shape)

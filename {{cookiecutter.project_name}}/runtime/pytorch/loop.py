@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runtime import machine
 from runtime.loader_speed import time_loader
 from runtime.metrics import Derived, Logs, Metrics, describe
 from runtime.options import Options
@@ -56,10 +55,10 @@ def train(
         data.check(options)
         plan = options.plan(len(data.train), team.size)
         loader = Loader(data, run, device)
-        machine.check_shared_memory(loader.shared_bytes(plan, team.size) * run.cluster.local_size)
         if options.time_loader:
             run.begin(team, plan, device.place.type, device.precision)
             time_loader(run, loader.load(plan.shares(team.rank, team.size)))
+            loader.close()
             team.close()
             return
 
@@ -99,6 +98,7 @@ def train(
                 run.save_classes(data.classes)
                 log.info("Saved %s", save_weights(model, run.folder.model))
         run.finish(**logs, **record.totals())
+        loader.close()
         team.close()
 
 

@@ -1,5 +1,6 @@
 """TFRecord shards as a data set. A sample's id is its position in the sorted shards."""
 
+from bisect import bisect_right
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ class Records:
     def __init__(self, shards: list[Path], split: str) -> None:
         self.shards, self.split = [str(shard) for shard in shards], split
         self.index = index_of(shards, split)
-        self.first_ids = np.cumsum([0, *self.index.counts])
+        self.first_ids = np.cumsum([0, *self.index.counts]).tolist()
         self.starts = np.cumsum(np.append(0, self.index.lengths.astype(np.int64) + FRAME_BYTES))
         self.classes: dict[int, int] = {}  # by the label in the records
 
@@ -26,19 +27,19 @@ class Records:
         return len(self.index.labels)
 
     def __getitem__(self, sample: int) -> tuple[Picture, int]:
-        shard = self.first_ids.searchsorted(sample, side="right") - 1
+        shard = bisect_right(self.first_ids, sample) - 1
         first = self.first_ids[shard]
         name = f"{self.shards[shard]}: record {sample - first + 1}"
         try:
             with open(self.shards[shard], "rb", buffering=0) as file:
-                file.seek(self.starts[sample] - self.starts[first])
-                content = read_record(file, int(self.index.lengths[sample]))
+                offset = self.starts.item(sample) - self.starts.item(first)
+                content = read_record(file.fileno(), offset, self.index.lengths.item(sample))
         except OSError as error:  # not one sample's fault, so it is never skipped
             raise TrainingError(f"{name} cannot be read: {error.strerror}.") from error
         if content is None:
             raise BadSample(f"{name} has a bad checksum.")
         image, label, _ = decode_example(content)
-        if image is None or label is None or label != self.index.labels[sample]:
+        if image is None or label is None or label != self.index.labels.item(sample):
             raise TrainingError(
                 f"{name} is not what the index says. Delete {index_name(self.split)} beside the "
                 "shard, or in ~/.cache/ddl/indexes, to have it rebuilt."

@@ -1,6 +1,7 @@
 """tf.train.Example, the message in each record, without TensorFlow."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
@@ -38,12 +39,33 @@ Example: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Exam
 
 
 def encode_example(values: Mapping[str, bytes | int]) -> bytes:
-    example = Example()
-    features = example.features.feature
+    """By hand, since the library copies the image again and again. Numbers are from 0 up."""
+    pieces = []
     for name, value in values.items():
-        kind = features[name].bytes if isinstance(value, bytes) else features[name].numbers
-        kind.value.append(value)
-    return example.SerializeToString(deterministic=True)
+        if isinstance(value, bytes):
+            pieces += [_entry_start(name, 1, len(value)), value]
+        else:
+            pieces += [_entry_start(name, 3, len(_varint(value))), _varint(value)]
+    return b"".join([_field_start(1, sum(map(len, pieces))), *pieces])
+
+
+@lru_cache(maxsize=4096)
+def _entry_start(name: str, kind: int, length: int) -> bytes:
+    """All that comes before a value of that length, built from the inside out."""
+    start = b""
+    for field in (1, kind, 2):  # a list's value, a feature's list, and an entry's feature
+        start = _field_start(field, len(start) + length) + start
+    start = _field_start(1, len(name.encode())) + name.encode() + start
+    return _field_start(1, len(start) + length) + start
+
+
+def _field_start(number: int, length: int) -> bytes:
+    return _varint(number << 3 | 2) + _varint(length)
+
+
+@lru_cache(maxsize=4096)
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
 def decode_example(content: bytes) -> tuple[bytes | None, int | None, bytes | None]:

@@ -1,9 +1,9 @@
 """The TFRecord container: each record is a length, its checksum, the content and its checksum."""
 
+import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import google_crc32c
 
@@ -22,23 +22,29 @@ def header_for(length: int) -> bytes:
     return HEADER.pack(length, checksum(length.to_bytes(8, "little")))
 
 
-def write_record(file: BinaryIO, content: bytes) -> None:
-    file.writelines([header_for(len(content)), content, FOOTER.pack(checksum(content))])
+def framed(content: bytes) -> tuple[bytes, bytes, bytes]:
+    """The pieces of a record."""
+    return header_for(len(content)), content, FOOTER.pack(checksum(content))
 
 
-def read_record(file: BinaryIO, length: int) -> bytes | None:
-    """The content of the record that starts here, or None if a checksum is wrong."""
-    header, content, footer = file.read(HEADER.size), file.read(length), file.read(FOOTER.size)
-    whole = header == header_for(length) and footer == FOOTER.pack(checksum(content))
+def read_record(file: int, offset: int, length: int) -> bytes | None:
+    """The content of the record that starts there, or None if a checksum is wrong."""
+    record = os.pread(file, FRAME_BYTES + length, offset)
+    header, content, footer = framed(record[HEADER.size : HEADER.size + length])
+    whole = (
+        len(record) == FRAME_BYTES + length
+        and record.startswith(header)
+        and record.endswith(footer)
+    )
     return content if whole else None
 
 
 def scan_records(shard: Path) -> Iterator[tuple[int, bytes | None]]:
     """Each record's length, and what `read_record` gives for it."""
-    size, number = shard.stat().st_size, 0
+    size, offset, number = shard.stat().st_size, 0, 0
     with shard.open("rb") as file:
-        while (offset := file.tell()) < size:
-            number, header = number + 1, file.read(HEADER.size)
+        while offset < size:
+            number, header = number + 1, os.pread(file.fileno(), HEADER.size, offset)
             length = int.from_bytes(header[:8], "little")
             if len(header) == HEADER.size and header != header_for(length):
                 hint = " Compressed shards must be unpacked first." if offset == 0 else ""
@@ -48,5 +54,5 @@ def scan_records(shard: Path) -> Iterator[tuple[int, bytes | None]]:
                 )
             if offset + FRAME_BYTES + length > size:
                 raise Refusal(f"{shard} is cut off in record {number}. Copy the shard again.")
-            file.seek(offset)
-            yield length, read_record(file, length)
+            yield length, read_record(file.fileno(), offset, length)
+            offset += FRAME_BYTES + length
