@@ -18,6 +18,7 @@ FILES_OF = {
     "pytorch": [
         "workloads/pytorch_*",
         "runtime/pytorch",
+        "runtime/launch/torchrun.py",
         "control/frameworks/pytorch.py",
         "environments/pytorch",
     ],
@@ -40,6 +41,8 @@ FILES_OF = {
     ],
     # What both of those need, and a benchmark does not.
     "training": [
+        "runtime/audit.py",
+        "runtime/checkpoints",
         "runtime/data",
         "runtime/loader_speed.py",
         "runtime/readers.py",
@@ -47,11 +50,16 @@ FILES_OF = {
         "runtime/*/callbacks.py",
         "runtime/*/loader.py",
         "runtime/*/loop.py",
+        "runtime/*/state.py",
         "runtime/*/weights.py",
+        "control/proof",
+        "control/tasks/proof.py",
         "control/data_speed.py",
         "control/sample_data.py",
         "control/tasks/data.py",
         "tests/test_data.py",
+        "tests/test_checkpoints.py",
+        "docs/checkpoints.md",
         "docs/your-model.md",
     ],
     "benchmark": [

@@ -1,11 +1,17 @@
+import contextlib
 import functools
 import os
 import runpy
+import subprocess
+from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
-from projects import TESTS, generate
+from imagenet_tars import read_samples, write_tars
+from images import NAMES, by_class
+from projects import TESTS, generate, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -50,3 +56,35 @@ def alone(project):
         return run
 
     return train
+
+
+@pytest.fixture
+def start(project):
+    """Start a task as a terminal would, in a process group of its own."""
+    run, started = project.new_run(), []
+
+    def start_task(*task, arguments=(), until):
+        command = ["inv", *task, "--processes", "2", "--name", run.path.name, "--", *arguments]
+        options = project.options({}) | {"start_new_session": True, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, **options))
+        wait_until(lambda: (run.path / until).exists() or started[0].poll(), 180)
+        return started[0], run
+
+    yield start_task
+    for process in [*started, *run.processes()]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def data(project, tmp_path_factory):
+    """A small ImageNet, as folders and as TFRecords."""
+    train, validation = by_class(8), by_class(3, first=8)
+    if samples := os.environ.get("IMAGENET_SAMPLES"):
+        real = [image for [image] in read_samples(Path(samples)).values()]
+        train = {name: [real[400 * label]] * 8 for label, name in enumerate(NAMES)}
+        validation = {name: images[:3] for name, images in train.items()}
+    folder = write_tars(tmp_path_factory.mktemp("imagenet"), train, validation)
+    project.call("inv", "storage.image.prepare-imagenet", "--target-dir", folder)
+    project.call("inv", "storage.tfrecords.generate-tf-records", "--data", folder)
+    return folder

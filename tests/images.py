@@ -26,8 +26,12 @@ def by_class(count, first=0, **options):
 
 
 def contents(folder):
-    """Every file below `folder`. Indexes are left out, since a zip file has the time in it."""
-    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".npz")
+    """All files but indexes and records, which have times in them."""
+    files = (
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix not in (".npz", ".json")
+    )
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 

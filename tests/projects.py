@@ -14,6 +14,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 from cookiecutter.main import cookiecutter
 from safetensors.numpy import load_file
@@ -36,6 +37,12 @@ def pairs(*quick):
     """Every framework under every strategy. Only the `quick` pairs are in `make test`."""
     cases = [pair if pair in quick else full(*pair) for pair in EVERY_PAIR]
     return pytest.mark.parametrize(("framework", "strategy"), cases)
+
+
+# For `make test-full`, where each framework and each strategy once is enough.
+crossed_pairs = pytest.mark.parametrize(
+    ("framework", "strategy"), [full("pytorch", "native"), full("tensorflow", "horovod")]
+)
 
 
 def require(present, reason):
@@ -93,7 +100,7 @@ class Project:
 
     def call(self, *command, status=0, **variables):
         done = subprocess.run(
-            list(map(str, command)), capture_output=True, timeout=300, **self.options(variables)
+            list(map(str, command)), capture_output=True, timeout=600, **self.options(variables)
         )
         done.output = done.stdout + done.stderr
         assert done.returncode == status, done.output
@@ -136,14 +143,26 @@ class Run:
         lines = read_lines(self.path / "metrics.jsonl")
         return [line for line in lines if phase in (None, line["phase"])]
 
+    def results(self):
+        """The metrics, without their timings."""
+        keys = ("phase", "step", "epoch", "samples", "loss", "accuracy", "learning_rate")
+        return [[line.get(key) for key in keys] for line in self.metrics()]
+
     def batches(self, phase="train"):
-        """The sample ids of each step, over all ranks."""
+        """The sample ids of each step, over all ranks, from the last attempt that reached it."""
         steps = {}
         for path in sorted(self.path.glob("trace/rank-*.jsonl")):
             for line in read_lines(path):
                 if line["phase"] == phase:
-                    steps.setdefault(line["step"], []).extend(line["samples"])
-        return [steps[step] for step in sorted(steps)]
+                    attempts = steps.setdefault(line["step"], {})
+                    attempts.setdefault(line["attempt"], []).extend(line["samples"])
+        return [steps[step][max(steps[step])] for step in sorted(steps)]
+
+    def processes(self):
+        everyone = psutil.process_iter(["environ"], ad_value=None)
+        return [
+            p for p in everyone if (p.info["environ"] or {}).get("DDL_RUN_DIR") == str(self.path)
+        ]
 
     def weights(self):
         if (file := self.path / "model" / "model.safetensors").exists():

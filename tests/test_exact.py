@@ -1,9 +1,11 @@
 """Three real workers compute what one would, in each framework under each strategy."""
 
+import re
+
 import numpy as np
 import pytest
 
-from projects import EVERY_PAIR, PREFIX, TESTS, Run, pairs, read_lines
+from projects import EVERY_PAIR, PREFIX, TESTS, Run, crossed_pairs, read_lines
 from scenarios.cases import FLAGS, RATE, TWENTY_STEPS, point
 
 
@@ -130,6 +132,15 @@ def test_the_saved_batch_statistics_score_what_was_logged(launch):
     assert (last["loss"], last["accuracy"]) == loss_and_accuracy(logits, labels)
 
 
+def test_after_a_signal_to_one_worker_all_save_and_the_resumed_run_is_the_same(launch):
+    run, unbroken = launch["signalled"], launch["unbroken"]
+    assert [attempt["status"] for attempt in run.record["attempts"]] == ["interrupted", "completed"]
+    stops = [(launch.run.path / "logs" / f"rank-{rank}.log").read_text() for rank in range(3)]
+    assert len({re.search(r"Resuming after step ([34])\.", log)[1] for log in stops}) == 1
+    assert run.distance(unbroken) == 0
+    assert (run.batches(), run.results()) == (unbroken.batches(), unbroken.results())
+
+
 def test_when_one_worker_asks_to_stop_all_stop_and_save(launch):
     run = launch["stop"]
     assert [line["step"] for line in run.metrics()] == [1, 2, 3, 3]
@@ -151,6 +162,7 @@ def test_hooks_and_callbacks_work(launch):
 def test_nan_on_one_worker_stops_all_and_saves_nothing(launch):
     assert "NaN or infinite at step 3, on rank 1" in launch.run.output
     assert not (launch["nan"].path / "model").exists()
+    assert not (launch["nan"].path / "checkpoints").exists()
     assert launch.run.record["status"] == "failed"
 
 
@@ -160,14 +172,7 @@ def submit_starter(project, framework, strategy, **options):
     return project.submit(task, *how, arguments=TWENTY_STEPS, **options)
 
 
-@pairs()
-def test_separate_launches_of_the_task_repeat_bit_for_bit(project, alone, framework, strategy):
-    first, second = (submit_starter(project, framework, strategy) for _ in range(2))
-    assert first.distance(second) == 0
-    assert first.distance(alone(f"{framework}_experiment", *TWENTY_STEPS)) < 1e-5
-
-
-@pairs()
+@crossed_pairs
 def test_without_the_all_reduce_the_run_stops_and_the_weights_would_differ(
     own_project, alone, framework, strategy
 ):

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import time
 
 import psutil
@@ -15,28 +14,6 @@ from projects import BIN, LAUNCHERS, PREFIX, TESTS, full, pairs, wait_until, wit
 
 PROBE = TESTS / "scripts" / "probe.py"
 STARTER = "pytorch-experiment.submit.local.synthetic"
-
-
-def processes_of(run):
-    everyone = psutil.process_iter(["environ"], ad_value=None)
-    return [p for p in everyone if (p.info["environ"] or {}).get("DDL_RUN_DIR") == str(run.path)]
-
-
-@pytest.fixture
-def start(project):
-    """Start a task as a terminal would, in a process group of its own."""
-    run, started = project.new_run(), []
-
-    def start_task(*task, arguments=(), until):
-        command = ["inv", *task, "--processes", "2", "--name", run.path.name, "--", *arguments]
-        options = project.options({}) | {"start_new_session": True, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen(command, **options))
-        wait_until(lambda: (run.path / until).exists() or started[0].poll(), 180)
-        return started[0], run
-
-    yield start_task
-    for process in [*started, *processes_of(run)]:
-        process.kill()
 
 
 def start_probe(start, *flags):
@@ -51,7 +28,7 @@ def test_rank_1s_failure_ends_the_task_and_is_shown(project, framework, strategy
     assert time.time() - failed_at < 30
     assert "rank one gives up" in run.output
     assert "rank 1 exited with status 3" in run.output
-    assert (run.record["status"], processes_of(run)) == ("failed", [])
+    assert (run.record["status"], run.processes()) == ("failed", [])
 
 
 @pairs()
@@ -62,7 +39,7 @@ def test_a_worker_that_exits_in_mid_training_is_the_one_that_is_blamed(
     run = project.submit_script(script, framework, strategy, 3, arguments=["exit"], status=1)
     assert time.time() - (run.path / "logs" / "rank-1.exit").stat().st_mtime < 30
     assert "rank 1 exited with status 3" in run.output
-    assert processes_of(run) == []
+    assert run.processes() == []
 
 
 @pairs(("pytorch", "horovod"))
@@ -70,18 +47,21 @@ def test_ctrl_c_leaves_no_worker_or_loader(start, framework, strategy):
     task = [f"{PREFIX[framework]}-experiment.submit.local.synthetic", "--strategy", strategy]
     arguments = ["--epochs", "9999", "--loader-processes", "2"]
     process, run = start(*task, arguments=arguments, until="metrics.jsonl")
-    assert len(processes_of(run)) >= 2 + 4
+    assert len(run.processes()) >= 2 + 4
     os.killpg(process.pid, signal.SIGINT)
     errors = process.communicate(timeout=15)[1]
     assert (process.returncode, run.record["status"]) == (1, "interrupted")
     assert "Traceback" not in errors
-    wait_until(lambda: not processes_of(run), 1)
+    assert (
+        run.path / "checkpoints" / f"step-{run.metrics()[-1]['step']}" / "manifest.json"
+    ).exists()
+    wait_until(lambda: not run.processes(), 1)
 
 
 def test_killing_inv_ends_the_run(start):
     process, run = start_probe(start)
     process.kill()
-    wait_until(lambda: not processes_of(run), 15)
+    wait_until(lambda: not run.processes(), 15)
     assert run.record["status"] == "interrupted"
 
 
@@ -89,9 +69,9 @@ def test_a_run_whose_processes_were_all_killed_does_not_stay_running(project, st
     process, run = start_probe(start, "--detach")
     assert process.wait() == 0
     assert "running" in project.call("inv", "status", run.path.name).stdout
-    for each in sorted(processes_of(run), key=psutil.Process.create_time):
+    for each in sorted(run.processes(), key=psutil.Process.create_time):
         each.kill()
-    wait_until(lambda: not processes_of(run), 15)
+    wait_until(lambda: not run.processes(), 15)
     records = json.loads(project.call("inv", "runs", "--json").stdout)
     assert {each["id"]: each["status"] for each in records}[run.path.name] == "interrupted"
 
@@ -100,7 +80,7 @@ def test_cancel_ends_a_detached_run(project, start):
     _, run = start_probe(start, "--detach")
     project.call("inv", "cancel", run.path.name)
     assert run.record["status"] == "cancelled"
-    wait_until(lambda: not processes_of(run), 15)
+    wait_until(lambda: not run.processes(), 15)
     assert "token: None" in project.call("inv", "logs", run.path.name, "--rank", 1, status=1).stdout
 
 

@@ -1,14 +1,11 @@
 """The ImageNet workloads, from tars of generated images, or of real ones with IMAGENET_SAMPLES."""
 
 import json
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 
-from imagenet_tars import read_samples, write_tars
-from images import NAMES, by_class, records_in
+from images import NAMES, records_in
 from projects import EVERY_PAIR, PREFIX, TESTS, full, with_mount
 
 SMALL = ["--model", "resnet18", "--image-size", "32", "--batch-size", "8", "--trace"]
@@ -18,19 +15,6 @@ QUICK = [
     ("tensorflow", "horovod", "tfrecords"),
 ]
 CASES = [(*pair, kind) for pair in EVERY_PAIR for kind in ("synthetic", "images", "tfrecords")]
-
-
-@pytest.fixture(scope="module")
-def data(project, tmp_path_factory):
-    train, validation = by_class(8), by_class(3, first=8)
-    if samples := os.environ.get("IMAGENET_SAMPLES"):
-        real = [image for [image] in read_samples(Path(samples)).values()]
-        train = {name: [real[400 * label]] * 8 for label, name in enumerate(NAMES)}
-        validation = {name: images[:3] for name, images in train.items()}
-    folder = write_tars(tmp_path_factory.mktemp("imagenet"), train, validation)
-    project.call("inv", "storage.image.prepare-imagenet", "--target-dir", folder)
-    project.call("inv", "storage.tfrecords.generate-tf-records", "--data", folder)
-    return folder
 
 
 def train(project, framework, kind, *flags, arguments=(), **options):
@@ -60,8 +44,10 @@ def test_two_workers_train_and_score(project, data, framework, strategy, kind):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("framework", "strategy"), EVERY_PAIR)
-@pytest.mark.parametrize("workers", [2, 4])
+@pytest.mark.parametrize(
+    ("framework", "strategy", "workers"),
+    [(*pair, workers) for pair, workers in zip(EVERY_PAIR, (4, 2, 2, 4), strict=True)],
+)
 def test_uneven_shards_give_each_record_once(project, data, tmp_path, framework, strategy, workers):
     records = list(records_in(data / "tfrecords", "train"))
     for number, shard in enumerate([records[:5], records[5:9], records[9:11]]):

@@ -146,6 +146,15 @@ def test_decoding_finds_damage_behind_a_sound_header(prepare, tars, tmp_path):
 
 
 @both_tasks
+def test_output_that_has_lost_a_file_is_made_whole_again(prepare, target, task):
+    prepare(task)
+    whole = contents(target)
+    (target / max(whole)).unlink()
+    assert "has lost files" in prepare(task)
+    assert contents(target) == whole
+
+
+@both_tasks
 def test_a_folder_of_the_users_is_not_overwritten(prepare, target, task):
     for name in ("train", "tfrecords"):
         (target / name).mkdir(parents=True)
@@ -169,6 +178,7 @@ def test_after_a_kill_it_goes_on_and_gives_the_same_files(project, prepare, tars
 
     kept = next(target.glob("*/train-00000-*" if task == PACK else "*/*/*_0.JPEG"), None)
     kept = (kept or next(target.glob("*/train-*"))).stat()
+    assert "begun with --decode set to True" in prepare(task, status=2)
     prepare(task, "--decode")
     prepare(task, "--decode", to=target.with_name("unbroken"))
     assert contents(target) == contents(target.with_name("unbroken"))

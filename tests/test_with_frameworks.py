@@ -2,8 +2,8 @@ import pytest
 
 from projects import TESTS, full
 
-# Each of these builds and traces several Keras ResNets.
-SLOW = "(same_steps and goyal) or (fine_tune and tensorflow)"
+# Each of these builds and traces several Keras models.
+SLOW = "(same_steps and goyal) or (fine_tune and tensorflow) or (keras and (fp16 or damaged))"
 
 
 @pytest.mark.parametrize("selection", [f"not ({SLOW})", full(SLOW)], ids=["quick", "slow"])

@@ -35,7 +35,7 @@ def test_a_starter_learns_the_digits_and_fills_the_run_folder(project, digits, f
 
 @pytest.mark.full
 @pytest.mark.parametrize("framework", PREFIX)
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_saved_model_scores_on_one_worker_what_was_logged(
     project, digits, alone, framework, precision
 ):

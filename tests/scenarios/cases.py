@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import signal
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import numpy as np
 
 TWENTY_STEPS = ("--steps", "20", "--batch-size", "32", "--precision", "fp32", "--trace")
 RATE = 0.5
+# These have all kinds of state: batch statistics, dropout, Adam and a schedule.
+STATEFUL = ("unbroken", "signalled")
 FLAGS = {
     "augmented": "--samples 24 --epochs 3 --loader-processes 2",
     "starter": " ".join(TWENTY_STEPS),
@@ -20,6 +23,8 @@ FLAGS = {
     "accumulated": "--samples 29 --epochs 2 --micro-batch 2",
     "skipped": "--samples 25 --epochs 2 --skip-bad-samples",
     "batch_statistics": "--samples 96 --epochs 2 --batch-size 12",
+    "unbroken": "--samples 48 --epochs 3 --checkpoint-every 1",
+    "signalled": "--samples 48 --epochs 3 --checkpoint-every 1",
     "stop": "--samples 64",
     "hooks": "--samples 24 --epochs 9",
     "nan": "--samples 64",
@@ -37,6 +42,9 @@ def point(index):
 class Points:
     def __init__(self, count, change=None):
         self.count, self.change = count, change
+
+    def fingerprint(self):
+        return "points"
 
     def __len__(self):
         return self.count
@@ -65,18 +73,28 @@ def load_data(options):
             raise BadSample(f"Point {index} is spoilt.")
         return features
 
+    def signal_at_step_3(index, features):
+        third = options.plan(options.samples, options.workers).share(3, 1, options.workers)
+        if index in third.ids and not (options.outputs / "sent").exists():
+            (options.outputs / "sent").touch()
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return features
+
     def shift(index, features):
         return features + 10 * options.rank
 
     changes = {"augmented": note_draws, "augmented_again": note_draws, "batch_statistics": shift}
     changes |= {"nan": fail_at_step_3, "exit": fail_at_step_3, "skipped": spoil}
+    changes["signalled"] = signal_at_step_3
     options.outputs.mkdir(parents=True, exist_ok=True)
     return Data(Points(options.samples, changes.get(options.case)), Points(7))
 
 
 def run_cases(loop, starter, train):
     """Run the cases that the command line names. They share one connection between the workers."""
+    from runtime import run, stopping
     from runtime.cluster import Cluster
+    from runtime.errors import Interrupted
     from runtime.options import Options
 
     connect, cluster, outputs = loop.connect, Cluster.detect(), Path("outputs").resolve()
@@ -87,7 +105,12 @@ def run_cases(loop, starter, train):
         team.close = lambda: None
         return team
 
-    loop.connect = connect_once
+    def leave_unless_stopped(error, at_once):
+        if not isinstance(error, Interrupted):
+            leave(error, at_once)
+        stopping.release_signals()
+
+    loop.connect, leave, run._leave = connect_once, run._leave, leave_unless_stopped
     for case in sys.argv[1:]:
         os.environ["DDL_RUN_DIR"] = str(outputs / case)
         os.environ.pop("DDL_DATA", None)
@@ -103,4 +126,5 @@ def run_cases(loop, starter, train):
             trace=True,
         )
         options.case, options.rank, options.workers = case, cluster.rank, cluster.size
-        train(options)
+        for _ in range(2 if case == "signalled" else 1):
+            train(options)

@@ -4,12 +4,15 @@ from torch import nn
 import cases
 import runtime.options  # noqa: F401 (tells `inv submit` that this script suits both strategies)
 from runtime.pytorch import loop
+from runtime.schedule import constant, warmup_cosine
 from workloads.pytorch_experiment import train as starter
 
 
 class Linear(nn.Module):
-    def __init__(self, normalize):
+    def __init__(self, case):
         super().__init__()
+        normalize = case in ("batch_statistics", *cases.STATEFUL)
+        self.drop = nn.Dropout(0.3 * (case in cases.STATEFUL))
         self.norm = nn.BatchNorm1d(4, eps=1e-3, affine=False) if normalize else nn.Identity()
         self.dense = nn.Linear(4, 3)
         self.unused = nn.Parameter(torch.ones(2))
@@ -18,7 +21,7 @@ class Linear(nn.Module):
         nn.init.zeros_(self.dense.bias)
 
     def forward(self, inputs):
-        return self.dense(self.norm(inputs["features"])) + 0 * self.always
+        return self.dense(self.drop(self.norm(inputs["features"]))) + 0 * self.always
 
 
 def train(options):
@@ -26,7 +29,8 @@ def train(options):
 
     def build_optimizer(model, options):
         model.dense.requires_grad_(options.case != "hooks")
-        optimizers.append(torch.optim.SGD(model.parameters(), options.learning_rate))
+        kind = torch.optim.Adam if options.case in cases.STATEFUL else torch.optim.SGD
+        optimizers.append(kind(model.parameters(), options.learning_rate))
         return optimizers[0]
 
     def thaw_and_slow_down(model, epoch, logs):
@@ -41,10 +45,11 @@ def train(options):
     loop.train(
         options,
         cases.load_data,
-        lambda data, options: Linear(options.case == "batch_statistics"),
+        lambda data, options: Linear(options.case),
         build_optimizer,
         loss=starter.loss,
         metrics={"accuracy": starter.accuracy},
+        schedule=warmup_cosine if options.case in cases.STATEFUL else constant,
         **hooks.get(options.case, {}),
     )
 

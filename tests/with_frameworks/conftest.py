@@ -7,13 +7,17 @@ import pytest
 # PyTorch's compiler crashes when it is loaded after TensorFlow.
 import torch._dynamo  # noqa: F401
 
+from runtime.checkpoints import own_state
 from runtime.options import Options
 
 
 @pytest.fixture
 def flags(tmp_path, monkeypatch):
-    def parse(*arguments):
-        monkeypatch.setenv("DDL_RUN_DIR", str(tmp_path / f"run-{len(list(tmp_path.iterdir()))}"))
+    def parse(*arguments, run=None):
+        monkeypatch.setenv(
+            "DDL_RUN_DIR", str(tmp_path / (run or f"{len(list(tmp_path.iterdir()))}"))
+        )
+        own_state.kept.clear()
         usual = ["--precision", "fp32", "--batch-size", "8", "--loader-processes", "0"]
         return Options.from_command_line(arguments=[*usual, *arguments])
 

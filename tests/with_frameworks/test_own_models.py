@@ -96,6 +96,24 @@ def test_what_would_train_wrongly_is_refused(flags, capsys, loss, arguments, mes
     assert message in capsys.readouterr().err
 
 
+def test_when_fp16_skips_the_first_step_the_momentum_stays_at_zero(flags):
+    optimizers = []
+
+    def sgd(model, options):
+        optimizers.append(torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True))
+        return optimizers[0]
+
+    def overflowing(outputs, targets):
+        torch.full((64, 4), 7.0)  # leaves something in memory that is about to be used again
+        return 1e3 * squared_error(outputs, targets)
+
+    options = flags("--precision", "fp16", "--steps", "1")
+    pytorch_loop.train(
+        options, lambda _: POINTS, lambda *_: nn.Linear(4, 64), sgd, loss=overflowing
+    )
+    assert [each["momentum_buffer"].any() for each in optimizers[0].state.values()] == [False] * 2
+
+
 def test_batch_normalisation_survives_a_last_batch_of_one(flags, metrics_of):
     train_pytorch(options := flags(), nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)))
     assert [line["samples"] for line in metrics_of(options)] == [8, 8, 1]

@@ -40,11 +40,11 @@ def script_arguments() -> list[str]:
     return sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
 
 
-def count(flag: str, text: str | None) -> int | None:
+def count(flag: str, text: str | None, least: int = 1) -> int | None:
     if text is None:
         return None
-    if not text.isdecimal() or int(text) < 1:
-        raise Refusal(f"{flag} is {text!r}; it must be a whole number from 1 up.")
+    if not text.isdecimal() or int(text) < least:
+        raise Refusal(f"{flag} is {text!r}; it must be a whole number from {least} up.")
     return int(text)
 
 

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from control.runs import current_record
-from runtime.run_folder import ENDED, RunFolder
+from runtime.run_folder import ENDED, RunFolder, last_lines
 
 # Harmless lines that the frameworks offer no switch for. The log files keep them.
 NOISE = re.compile(
@@ -24,8 +24,8 @@ NOISE = re.compile(
 class Tail:
     """Reads what has been added to a file, which need not exist yet."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.position, self.unfinished = path, 0, ""
+    def __init__(self, path: Path, position: int) -> None:
+        self.path, self.position, self.unfinished = path, position, ""
         self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def text(self) -> str:
@@ -42,9 +42,9 @@ class Tail:
         return lines
 
 
-def follow(run: RunFolder, stream: TextIO, rank: int = 0) -> None:
-    """Returns when the run has ended."""
-    log, metrics = Tail(run.log_file(rank)), Tail(run.metrics_file)
+def follow(run: RunFolder, stream: TextIO, rank: int = 0, skip: int = 0) -> None:
+    """Returns when the run has ended. The log is shown from byte `skip` on."""
+    log = Tail(run.log_file(rank), skip)
     bar: tqdm[Any] | None = None
     try:
         while True:
@@ -56,7 +56,8 @@ def follow(run: RunFolder, stream: TextIO, rank: int = 0) -> None:
             else:
                 for line in log.whole_lines():
                     bar.write(line, file=stream)
-                _advance(bar, metrics.whole_lines())
+                bar.total = record["plan"]["last_step"]
+                _advance(bar, last_lines(run.metrics_file, 3).splitlines())
             if record["status"] in ENDED:
                 print(log.unfinished, end="", file=stream, flush=True)
                 return
@@ -67,7 +68,8 @@ def follow(run: RunFolder, stream: TextIO, rank: int = 0) -> None:
 
 
 def _advance(bar: "tqdm[Any]", lines: list[str]) -> None:
-    if steps := [line for line in map(json.loads, lines[-3:]) if line["phase"] == "train"]:
+    whole = [line for line in lines if line.endswith("}")]
+    if steps := [line for line in map(json.loads, whole) if line["phase"] == "train"]:
         last = steps[-1]
         bar.set_description(f"epoch {last['epoch']}", refresh=False)
         speed = f"{last['samples_per_second']:,.0f} samples/s"

@@ -27,6 +27,7 @@ class Job:
     variables: Mapping[str, str] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()  # names only: a job is printed and stored
     conda_file: str | None = None
+    max_restarts: int = 0
 
     def __post_init__(self) -> None:
         if not RUN_ID.fullmatch(self.id):

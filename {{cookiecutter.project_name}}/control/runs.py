@@ -42,13 +42,15 @@ def conclude(run: RunFolder, shown_rank: int = 0) -> None:
         say(f"{name} completed. Its files are in {run.path}")
         return
     if status != "failed":
-        raise TrainingError(f"{name} was {status}. Its files are in {run.path}")
+        raise TrainingError(f"{name} was {status}. Go on with `inv resume {name}`.")
     rank, code = attempt.get("failed_rank"), attempt.get("exit_status", 1)
     log = run.launcher_log if rank is None else run.log_file(rank)
     # Ranks often fail alike, and once is enough.
     if rank is None or last_lines(log, 1) != last_lines(run.log_file(shown_rank), 1):
         say(f"--- the end of {log.name} ---\n{last_lines(log, 25)}\n---")
     cause = "its launcher ended early" if rank is None else f"rank {rank} {_describe_exit(code)}"
+    if hung := attempt.get("hung_ranks"):
+        cause = f"rank {' and '.join(map(str, hung))} hung"
     # For a script of the user's, status 2 may mean anything.
     refused = code == Refusal.exit_status and record.get("job", {}).get("module")
     raise (Refusal if refused else TrainingError)(f"{name} failed: {cause}. See {log}")

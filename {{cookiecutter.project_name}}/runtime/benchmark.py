@@ -82,6 +82,8 @@ def measure(
         metrics.flush()
         return images, time.perf_counter() - start
 
+    if team.rank == 0:
+        run.folder.metrics_file.unlink(missing_ok=True)  # a restart begins again
     metrics.restart_clock()
     timed_round(list(range(1, warmup + 1)))
     measured = np.arange(warmup + 1, plan.last_step + 1)

@@ -19,3 +19,9 @@ class TrainingError(KnownError):
 
 class BadSample(TrainingError):
     """One sample cannot be read. The message names it; whoever catches this adds the fix."""
+
+
+class Interrupted(KnownError):
+    """The workers were told to stop, and have saved."""
+
+    exit_status = 75  # EX_TEMPFAIL: try again later

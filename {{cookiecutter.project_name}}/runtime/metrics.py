@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from runtime import watchdog
 from runtime.errors import Refusal, TrainingError
 from runtime.plan import Share
 from runtime.run_folder import RunFolder, append_lines
@@ -39,7 +40,7 @@ def check_per_sample(
 ) -> None:
     """A value that is already reduced cannot be weighted rightly across uneven slices."""
     shape = tuple(values.shape)
-    if len(shape) == 0 or (shape[0] and samples and shape[0] != samples):
+    if len(shape) == 0 or shape[0] not in (samples, None):
         raise Refusal(
             f"{name} returned shape {shape}, but it must return a value for each sample, "
             "as a loss does with reduction='none'. The loop takes the mean over all workers."
@@ -68,8 +69,11 @@ class Metrics:
             )
         self._timed_samples, self._timed_seconds, self._timed_waiting = 0, 0.0, 0.0
         self._waiting, self._advised, self._skipped = 0.0, False, 0
+        # What each worker would like all to do. They hear of it whenever they add up their rows.
+        self.wishes: Callable[[], dict[str, bool]] = dict
+        self.wished: set[str] = set()
         self._pending: list[tuple[Share, Any, Any]] = []
-        self._fetch_every = 1
+        self._fetch_every, self._steps_taken = 1, 0
         self._epoch_sums = np.zeros(1 + len(self.names))
         self._epoch_samples = 0
         self._clock = self._logged_at = time.perf_counter()
@@ -82,6 +86,18 @@ class Metrics:
             "data_wait": self._timed_waiting / seconds if seconds else None,
             "skipped": self._skipped,
         }
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "sums": dict(zip(["loss", *self.names], self._epoch_sums.tolist(), strict=True)),
+            "counts": [self._epoch_samples, self._skipped, self._timed_samples],
+            "seconds": [self._timed_seconds, self._timed_waiting],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._epoch_sums = np.array([state["sums"].get(n, 0.0) for n in ["loss", *self.names]])
+        self._epoch_samples, self._skipped, self._timed_samples = state["counts"]
+        self._timed_seconds, self._timed_waiting = state["seconds"]
 
     def timing(self, loaded: Iterable[Item]) -> Iterator[Item]:
         """Pass the items on, and note how long each was waited for."""
@@ -96,7 +112,9 @@ class Metrics:
 
     def add_step(self, share: Share, learning_rate: Any, row: Any) -> None:
         self._pending.append((share, learning_rate, row))
-        if len(self._pending) >= self._fetch_every or share.step <= self.warmup_steps:
+        self._steps_taken += 1  # a resumed run warms up again
+        watchdog.moved(started=True)
+        if len(self._pending) >= self._fetch_every or self._steps_taken <= self.warmup_steps:
             self.flush()
 
     def flush(self) -> Logs:
@@ -133,23 +151,26 @@ class Metrics:
         times[self.team.rank], self._waiting = self._waiting, 0.0
         times[-1] = (time.perf_counter() - self._clock) * (self.team.rank == 0)
         self.restart_clock()
-        summed, times = np.split(self.team.sum(np.append(own, times)), [own.size])
+        wishes = self.wishes()
+        message = self.team.sum(np.concatenate([own.ravel(), times, list(wishes.values())]))
+        summed, times, votes = np.split(message, [own.size, own.size + times.size])
+        self.wished |= {wish for wish, vote in zip(wishes, votes, strict=True) if vote}
         rows, seconds = summed.reshape(own.shape), float(times[-1])
         waiting = min(float(times[:-1].max()), seconds)  # the slowest loader holds up all workers
         self._fetch_every = min(200, max(1, int(FETCH_SECONDS * len(pending) / seconds)))
 
-        samples, warm = int(rows[:, -1].sum()), pending[0][0].step > self.warmup_steps
+        samples, warm = int(rows[:, -1].sum()), self._steps_taken > self.warmup_steps
         shared = {"warmup": not warm, "data_wait": waiting / seconds}
         lines: list[dict[str, Any]] = []
         for (share, rate, _), row, own_row in zip(pending, rows, own, strict=True):
             if not math.isfinite(row[0]):
                 self._write(lines)
                 raise self._diverged(share.step, own_row[0])
+            self._epoch_sums += row[:-1]  # one by one, so that timing cannot change the rounding
             means = self._means(row[:-1], int(row[-1]))
             sizes = int(row[-1]), share.batch_size, samples / seconds
             line = self._line("train", share.step, share.epoch, means, *sizes)
             lines.append(line | {"learning_rate": float(rate)} | shared)
-        self._epoch_sums += rows[:, :-1].sum(axis=0)
         self._epoch_samples += samples
         self._write(lines)
         if warm:

@@ -31,11 +31,19 @@ class Options(argparse.Namespace):
     loader_processes: int | None
     skip_bad_samples: bool
     time_loader: bool
+    max_samples: int | None
+    checkpoint_every: int | None
+    checkpoint_minutes: float
+    keep_checkpoints: int
+    allow_changed_data: bool
+    hang_timeout: float
+    audit: bool
     trace: bool
     evaluate: bool
     weights: Path | None
     run_dir: Path
     epochs_given: bool
+    batch_is_fixed = False  # by a checkpoint, whatever the number of workers is now
 
     @classmethod
     def from_command_line(
@@ -62,10 +70,11 @@ class Options(argparse.Namespace):
             options.batch_size, options.per_worker_batch = batch
         if options.evaluate and not options.weights:
             parser.error("--evaluate needs --weights FILE, the model to score")
-        if options.weights and not (options.weights.is_file() or may_be_a_name):
-            parser.error(f"--weights: there is no file {options.weights.absolute()}")
         run_dir = os.environ.get("DDL_RUN_DIR") or Path("runs", new_run_id("train"))
         options.run_dir = Path(run_dir).absolute()
+        resumes = (options.run_dir / "checkpoints").exists()
+        if options.weights and not (options.weights.exists() or may_be_a_name or resumes):
+            parser.error(f"--weights: there is no file {options.weights.absolute()}")
         return options
 
     @property
@@ -73,8 +82,14 @@ class Options(argparse.Namespace):
         """The folder for files of your own."""
         return self.run_dir / "outputs"
 
+    @property
+    def trains(self) -> bool:
+        return not (self.evaluate or self.time_loader)
+
     def global_batch(self, workers: int) -> int:
-        return self.per_worker_batch * workers if self.per_worker_batch else self.batch_size or 1
+        if self.per_worker_batch and not self.batch_is_fixed:
+            return self.per_worker_batch * workers
+        return self.batch_size or 1
 
     def plan(self, samples: int, workers: int) -> Plan:
         def with_epochs(epochs: int) -> Plan:
@@ -126,6 +141,13 @@ def _parser(models: list[str]) -> argparse.ArgumentParser:
     add("--image-size", **count)
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     add("--loader-processes", **from_zero, help="per worker; 0 loads in the worker itself")
+    add("--max-samples", **count, help="use only this many of each split, for a quick try")
+    add("--checkpoint-every", **count, help="in steps; by default it goes by time")
+    add("--checkpoint-minutes", type=_rate, default=10, metavar="MINUTES")
+    add("--keep-checkpoints", **count, default=3, help="the newest ones, besides the best")
+    add("--allow-changed-data", action="store_true", help="resume on data that you have mended")
+    add("--hang-timeout", type=_rate, default=600, metavar="SECONDS", help="0 waits for ever")
+    add("--audit", action="store_true", help="record what `inv verify` compares; slow")
     add("--skip-bad-samples", action="store_true", help="count them and go on, instead of stopping")
     add("--time-loader", action="store_true", help="only load the training data, and time that")
     add("--trace", action="store_true", help="record who saw which sample")

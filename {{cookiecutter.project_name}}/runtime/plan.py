@@ -30,6 +30,7 @@ class Share:
     batch_size: int  # over all workers
     # For mixing samples: each one's neighbour in the whole batch, which another worker may have.
     partners: Ids | None = None
+    digests: tuple[str, ...] = ()  # of the samples as they were loaded, with --audit
 
     def parts(self, micro_batch: int | None) -> list[Ids]:
         """The ids, cut evenly into as few micro-batches as possible."""
@@ -76,8 +77,12 @@ class Plan:
         found = permute(positions, self.samples, derive_seed(self.seed, "order", epoch))
         return Share("train", step, epoch, found[: len(own)], size, found[len(own) :])
 
-    def shares(self, rank: int, workers: int) -> Iterator[Share]:
-        return (self.share(step, rank, workers) for step in range(1, self.last_step + 1))
+    def epoch_of(self, step: int) -> int:
+        return (step - 1) // self.steps_per_epoch + 1
+
+    def shares(self, rank: int, workers: int, steps: range | None = None) -> Iterator[Share]:
+        steps = range(1, self.last_step + 1) if steps is None else steps
+        return (self.share(step, rank, workers) for step in steps)
 
     def validation_shares(self, samples: int, rank: int, workers: int) -> list[Share]:
         """Every sample once, without padding. They are the same in each epoch."""

@@ -22,6 +22,7 @@ import numpy as np
 from runtime.errors import TrainingError
 from runtime.plan import Share
 from runtime.samples import Loaded, Reader, unpack
+from runtime.stopping import STOP_SIGNALS
 
 PREFETCH = 2  # shares per process
 SLOT_BYTES = 2**28  # only what is written takes memory; what does not fit goes through a pipe
@@ -60,6 +61,8 @@ class ReaderPool:
             while waiting:
                 yield waiting.popleft().result()
         except BrokenProcessPool as error:
+            for process in multiprocessing.active_children():
+                process.kill()  # the pool would wait for them to heed a SIGTERM
             raise TrainingError(
                 "A loader process has died, most often for lack of memory. Lower "
                 "--loader-processes; with 0 you see the error itself."
@@ -97,7 +100,8 @@ def _read(share: Share, slot: int) -> Parcel:
 def _start_process(pool: ReaderPool, on_start: Callable[[], object]) -> None:
     global _pool
     _pool = pool
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the worker's business
+    for number in STOP_SIGNALS:  # the worker needs us until it has saved
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with_worker, daemon=True).start()
     on_start()
 

@@ -1,59 +1,71 @@
 """A run as one worker sees it: how it starts, what it records, and how it ends."""
 
+import errno
+import fcntl
 import logging
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from runtime import provenance
+from runtime import provenance, stopping, watchdog
 from runtime.cluster import Cluster
-from runtime.errors import KnownError, Refusal, TrainingError
+from runtime.errors import Interrupted, KnownError, Refusal, TrainingError
 from runtime.options import Options
 from runtime.plan import PLAN_VERSION, Plan, Share
-from runtime.run_folder import RunFolder, append_lines, write_json
-from runtime.team import Team, anyone, check_same_facts, gather_json
+from runtime.run_folder import RunFolder, append_lines, cut_back, write_json
+from runtime.team import Team, anyone, check_same_facts, from_rank_0
 
 log = logging.getLogger("runtime")
 
 
 class Run:
-    team: Team  # known from `begin` on
+    team: Team  # known from `claim` on
+    attempt: int  # and from `begin` on
 
     def __init__(self, options: Options, cluster: Cluster) -> None:
         self.options, self.cluster = options, cluster
         self.folder = RunFolder(options.run_dir)
         # Under `inv`, the back end keeps the status. Started by hand, rank 0 does.
         self.keeps_status = False
+        self.lock: IO[str] | None = None
         self.early_lines = BufferingHandler(capacity=1000)  # for the log file, once there is one
 
-    def begin(self, team: Team, plan: Plan, device: str, precision: str, **facts: object) -> None:
-        """Check that all workers mean the same run, `facts` included, and record what it is."""
+    def claim(self, team: Team) -> None:
+        """Agree on the run's folder, and make sure that nobody else writes there."""
         self.team = team
+        # Without `inv`, each worker has made up a name of its own.
+        self.options.run_dir = Path(from_rank_0(team, self._lock_folder))
+        self.folder = RunFolder(self.options.run_dir)
+
+    def begin(self, plan: Plan, device: str, precision: str, **facts: object) -> None:
+        """Check that all workers mean the same run, `facts` included, and record what it is."""
+        team = self.team
         self.options.batch_size = plan.batch_size  # also when it was given per worker
         shape = {"version": PLAN_VERSION, **vars(plan), "last_step": plan.last_step}
         check_same_facts(team, {**shape, "precision": precision, **facts})
-        # Without `inv`, each worker has made up a name of its own.
-        self.options.run_dir = Path(gather_json(team, str(self.folder.path))[0])
-        self.folder = RunFolder(self.options.run_dir)
-        if anyone(team, team.rank == 0 and self.folder.metrics_file.exists()):
-            raise Refusal(f"{self.folder.path} already holds a run. Choose another DDL_RUN_DIR.")
         self.folder.outputs.mkdir(parents=True, exist_ok=True)
+        for path in [*self.folder.path.glob("trace/*.jsonl"), *self.folder.path.glob("audit/*")]:
+            if team.rank == 0 or path.name == self.folder.trace_file(team.rank).name:
+                cut_back(path)
         if team.rank == 0:
-            if not self.folder.record_file.exists():
-                self._create_record()
+            if os.environ.get("DDL_RUN_ID") != self.folder.path.name:
+                self._begin_attempt()
             self.folder.update(
                 seed=plan.seed,
                 plan=shape,
+                validation_samples=facts.get("validation_samples", 0),
                 device=device,
                 precision=precision,
                 options=vars(self.options),
                 packages=provenance.package_versions(),
             )
+        self.attempt = from_rank_0(team, lambda: len(self.folder.read()["attempts"]))
         log.info(
             "%d worker(s) on %s in %s, strategy %s, batch %d",
             *(team.size, device, precision, self.cluster.strategy or "none", plan.batch_size),
@@ -65,7 +77,7 @@ class Run:
             return
         labels = [label for part in targets for label in _labels(part)]
         line = {
-            "attempt": 1,
+            "attempt": self.attempt,
             "phase": share.phase,
             "step": step,
             "epoch": epoch,
@@ -84,16 +96,32 @@ class Run:
         # Some engines take a worker that leaves early for one that has crashed.
         anyone(self.team, False)
 
-    def _create_record(self) -> None:
-        self.folder.create(
-            workload=Path(sys.argv[0]).absolute().parent.name,
-            backend="local",
-            strategy=self.cluster.strategy,
-            world_size=self.team.size,
-            command=sys.orig_argv,
-            git=provenance.git_state(Path.cwd()),
-        )
-        self.folder.begin_attempt(process=provenance.identify_process(os.getpid()))
+    def _lock_folder(self) -> str:
+        path = self.folder.path
+        path.mkdir(parents=True, exist_ok=True)
+        self.lock = (path / ".writer").open("w")
+        try:  # this kind of lock ends with the process, and loader processes do not inherit it
+            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise Refusal(f"Another job is writing to {path}. Stop that one first.") from None
+        except OSError:  # some network file systems cannot lock
+            pass
+        if not self.options.trains and self.folder.checkpoints.exists():
+            raise Refusal(f"{path} holds a training run. Choose another DDL_RUN_DIR.")
+        return str(path)
+
+    def _begin_attempt(self) -> None:
+        if not self.folder.record_file.exists():
+            self.folder.create(
+                workload=Path(sys.argv[0]).absolute().parent.name,
+                backend="local",
+                strategy=self.cluster.strategy,
+                command=sys.orig_argv,
+                git=provenance.git_state(Path.cwd()),
+            )
+        process = provenance.identify_process(os.getpid())
+        self.folder.log_file(0).parent.mkdir(exist_ok=True)
+        self.folder.begin_attempt(process=process, world_size=self.team.size)
         self.keeps_status = True
         log_file = logging.FileHandler(self.folder.log_file(0), encoding="utf-8")
         for line in self.early_lines.buffer:
@@ -117,15 +145,28 @@ def running(options: Options) -> Iterator[Run]:
     log.propagate = False
     run = Run(options, Cluster())
     log.addHandler(run.early_lines)
-    status = "failed"
+    status, done = "failed", threading.Event()
     try:
         try:
             run.cluster = Cluster.detect()
+            if run.cluster.strategy and options.hang_timeout:  # not under a debugger
+                watching = (run.folder, run.cluster.rank, options.hang_timeout, done)
+                threading.Thread(target=watchdog.watch, args=watching, daemon=True).start()
             yield run
             status = "completed"
+        except Interrupted:
+            status = "interrupted"
+            raise
         except KeyboardInterrupt:
             status = "interrupted"
-            raise TrainingError("Interrupted.") from None
+            raise Interrupted("Stopped without saving.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise TrainingError(
+                f"The disk of {run.folder.path} is full. The checkpoints so far are whole. Free "
+                "some space, and go on with `inv resume`."
+            ) from error
         except SystemExit as leaving:
             if leaving.code:
                 raise
@@ -134,8 +175,14 @@ def running(options: Options) -> Iterator[Run]:
                 "from a hook or set stop_training in a callback; all workers then stop together."
             ) from None
         finally:
+            done.set()
             if run.keeps_status:
-                run.folder.end_attempt(status)
+                with suppress(OSError):  # it must not hide the error that ended the run
+                    run.folder.end_attempt(status)
+            if run.lock:
+                run.lock.close()
+            if status == "completed" or run.cluster.strategy is None:
+                stopping.release_signals()
     except BaseException as error:
         if not isinstance(error, KnownError) and run.cluster.strategy is None:
             raise  # for the debugger
@@ -144,7 +191,7 @@ def running(options: Options) -> Iterator[Run]:
 
 def _leave(error: BaseException, at_once: bool) -> None:
     if isinstance(error, KnownError):
-        print(f"Error: {error}", file=sys.stderr)
+        print(error if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr)
         status = error.exit_status
     else:
         traceback.print_exception(error)

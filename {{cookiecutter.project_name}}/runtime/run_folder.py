@@ -3,8 +3,9 @@
 import json
 import os
 import secrets
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -45,6 +46,19 @@ class RunFolder:
         return self.path / "outputs"
 
     @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def stop_file(self) -> Path:
+        """Holds the status that the run is to end with."""
+        return self.path / "logs" / "stop-request"
+
+    @property
+    def hang_file(self) -> Path:
+        return self.path / "logs" / "hung-ranks"
+
+    @property
     def launcher_log(self) -> Path:
         return self.path / "logs" / "launcher.log"
 
@@ -56,6 +70,19 @@ class RunFolder:
 
     def trace_file(self, rank: int) -> Path:
         return self.path / "trace" / f"rank-{rank}.jsonl"
+
+    def audit_file(self, rank: int) -> Path:
+        return self.path / "audit" / f"rank-{rank}.jsonl"
+
+    def pulse_file(self, rank: int) -> Path:
+        return self.path / "logs" / f"rank-{rank}.pulse"
+
+    def pulse_files(self) -> dict[int, Path]:
+        return dict(sorted((int(at.stem[5:]), at) for at in self.path.glob("logs/rank-*.pulse")))
+
+    def request_stop(self, status: str) -> None:
+        with suppress(FileExistsError), self.stop_file.open("x") as file:
+            file.write(status)
 
     def create(self, **fields: Any) -> None:
         for folder in (self.outputs, self.log_file(0).parent):
@@ -88,14 +115,17 @@ class RunFolder:
         write_json(self.record_file, self.read() | fields)
 
     def begin_attempt(self, **facts: Any) -> None:
+        endings = [*self.path.glob("logs/rank-*.exit"), *self.pulse_files().values()]
+        for file in (*endings, self.stop_file, self.hang_file):
+            file.unlink(missing_ok=True)
         attempts = [*self.read()["attempts"], {"started": now(), **facts}]
-        self.update(status="running", attempts=attempts)
+        self.update(status="running", attempts=attempts, world_size=facts["world_size"])
 
-    def end_attempt(self, status: str, **facts: Any) -> None:
+    def end_attempt(self, status: str, goes_on: bool = False, **facts: Any) -> None:
         attempts = self.read()["attempts"]
         if attempts:
             attempts[-1] |= {"ended": now(), "status": status, **facts}
-        self.update(status=status, attempts=attempts)
+        self.update(status="running" if goes_on else status, attempts=attempts)
 
 
 @contextmanager
@@ -121,6 +151,16 @@ def append_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
         file.write("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def cut_back(path: Path, size: int | None = None) -> None:
+    """Shorten a file of lines to at most `size` bytes, and drop a torn last line."""
+    if path.exists():
+        with path.open("rb+") as file:
+            end = min(path.stat().st_size, sys.maxsize if size is None else size)
+            while end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+                end -= 1
+            file.truncate(end)
 
 
 def last_lines(path: Path, count: int) -> str:

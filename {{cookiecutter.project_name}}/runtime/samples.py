@@ -1,9 +1,10 @@
 """From a share of the plan to batches, with random draws that depend on the sample alone."""
 
+import hashlib
 import json
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -24,6 +25,23 @@ class Dataset(Protocol):
 
 
 @dataclass(frozen=True)
+class Spread:
+    """Some samples from all over a data set."""
+
+    source: Dataset
+    limit: int
+
+    def set_epoch(self, epoch: int) -> None:
+        getattr(self.source, "set_epoch", int)(epoch)
+
+    def __len__(self) -> int:
+        return min(self.limit, len(self.source))
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.source[index * len(self.source) // len(self)]
+
+
+@dataclass(frozen=True)
 class Data:
     train: Dataset
     validation: Dataset | None = None
@@ -34,6 +52,12 @@ class Data:
     @property
     def validation_samples(self) -> int:
         return 0 if self.validation is None else len(self.validation)
+
+    def at_most(self, samples: int | None) -> "Data":
+        if samples is None:
+            return self
+        validation = None if self.validation is None else Spread(self.validation, samples)
+        return replace(self, train=Spread(self.train, samples), validation=validation)
 
     def check(self, options: Options) -> None:
         if len(self.train) == 0:
@@ -49,7 +73,7 @@ class Data:
         if options.evaluate and saved and saved.is_file() and self.classes:
             names = json.loads(saved.read_bytes())
             # Shards without class names have only numbers, which say nothing.
-            named = not all(map(str.isdecimal, names)) and not self.classes[0].isdecimal()
+            named = [str(label) for label in range(len(names))] not in (names, list(self.classes))
             if named and names != list(self.classes):
                 raise Refusal(
                     f"The data has other classes than {saved}, so a score would mean nothing. "
@@ -77,7 +101,8 @@ class Reader:
             samples = self.samples(share)
         except KnownError as error:
             return error
-        kept = replace(share, ids=np.array(list(samples), np.int64), partners=None)
+        digests = tuple(map(digest, samples.values())) if self.options.audit else ()
+        kept = replace(share, ids=np.array(list(samples), np.int64), partners=None, digests=digests)
         parts = kept.parts(self.options.micro_batch)
         collate = self.data.collate or self.stack
         return kept, [collate([samples[index] for index in ids.tolist()]) for ids in parts]
@@ -120,6 +145,20 @@ class Reader:
                     ) from error
                 log.warning("Skipped: %s", error)
         return samples
+
+
+def digest(value: Any) -> str:
+    """Of bytes, text, numbers, arrays and tensors, and of lists and dicts of them."""
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        value = "".join(map(digest, value))
+    try:
+        array = np.asarray(value)
+        content = b"" if array.dtype.hasobject else array.tobytes()
+    except (TypeError, ValueError, RuntimeError):  # a kind that NumPy lacks
+        content = b""
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def unpack(result: Loaded | KnownError) -> Loaded:

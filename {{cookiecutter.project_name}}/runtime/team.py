@@ -4,7 +4,7 @@ Every worker must make the same calls in the same order, or the others wait for 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from runtime.errors import Refusal, TrainingError
 
 Floats = NDArray[np.float64]
+CHUNK_BYTES = 2**24
 
 
 class Team(Protocol):
@@ -34,6 +35,32 @@ def gather_json(team: Team, value: object) -> list[Any]:
     longest = int(gather(team, np.array([float(len(text))])).max())
     rows = gather(team, np.frombuffer(text.ljust(longest), np.uint8).astype(np.float64))
     return [json.loads(row.astype(np.uint8).tobytes()) for row in rows]
+
+
+def from_rank_0(team: Team, find: Callable[[], Any]) -> Any:
+    """Rank 0 calls `find`, and all workers get its JSON, or its refusal."""
+    text = b""
+    if team.rank == 0:
+        try:
+            text = json.dumps([find(), None]).encode()
+        except Refusal as error:
+            text = json.dumps([None, str(error)]).encode()
+    found, refusal = json.loads(broadcast_bytes(team, text))
+    if refusal:
+        raise Refusal(refusal)
+    return found
+
+
+def broadcast_bytes(team: Team, content: bytes) -> bytes:
+    """Rank 0's, where the others give none. A float64 holds four bytes exactly."""
+    if team.size == 1:
+        return content
+    size, pieces = int(team.sum(np.array([float(len(content))]))[0]), []
+    for start in range(0, size, CHUNK_BYTES):
+        padded = -(-min(CHUNK_BYTES, size - start) // 4) * 4
+        own = np.frombuffer(content[start : start + padded].ljust(padded, b"\0"), np.uint32)
+        pieces.append(team.sum(own.astype(np.float64)).astype(np.uint32).tobytes()[: size - start])
+    return b"".join(pieces)
 
 
 def anyone(team: Team, wish: object) -> bool:

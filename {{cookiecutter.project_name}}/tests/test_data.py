@@ -41,6 +41,18 @@ def test_a_class_that_only_validation_has_is_refused_by_name(tmp_path):
         load_images(tmp_path, 4)
 
 
+def test_an_empty_training_class_is_refused_by_name(tmp_path):
+    write_images(tmp_path, "train/a/1.png", "train/notes/1.txt")
+    with pytest.raises(Refusal, match="notes has no images"):
+        load_images(tmp_path, 4)
+
+
+def test_a_link_that_leads_back_repeats_no_image(tmp_path):
+    write_images(tmp_path, "train/a/1.png")
+    (tmp_path / "train" / "a" / "again").symlink_to(".")
+    assert len(load_images(tmp_path, 4).train) == 1
+
+
 def test_hidden_files_are_neither_classes_nor_samples(tmp_path):
     write_images(tmp_path, "train/a/1.png", "train/a/._1.png", "train/.ipynb_checkpoints/1.png")
     data = load_images(tmp_path, 4)
@@ -112,8 +124,10 @@ def test_exif_rotation_is_ignored():
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_a_cut_off_image_is_named(kind):
     content = encode(texture(200, 100), kind)
-    with pytest.raises(BadSample, match="half.JPEG"):
-        open_picture(content[: len(content) // 2], "half.JPEG")
+    half = content[: len(content) // 2]
+    for damaged in (half, half.ljust(len(content) * 9, b"\0") if kind == "JPEG" else half):
+        with pytest.raises(BadSample, match="half.JPEG"):
+            open_picture(damaged, "half.JPEG")
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])

@@ -77,6 +77,13 @@ def test_protobuf_reads_what_we_encode(size):
     assert decode_example(content) == (b"x" * size, size, "é".encode())
 
 
+def test_splits_of_which_only_one_names_its_classes_are_refused(tmp_path):
+    write_shards(tmp_path, "train", [0, 1, 2, 3])
+    write_shards(tmp_path, "validation", [1, 2, 3], names={1: "a", 2: "b", 3: "c"})
+    with pytest.raises(Refusal, match="Only one split"):
+        read_tfrecords(tmp_path, None)
+
+
 def test_uneven_and_empty_shards_give_each_record_once(tmp_path):
     write_shards(tmp_path, "train", range(5), [], range(5, 9), range(9, 11))
     assert labels_of(read_tfrecords(tmp_path, None)[0]) == list(range(11))

@@ -14,16 +14,19 @@ BACKENDS = {"local": "control.backends.local.backend"}
 
 
 class Backend(Protocol):
-    def render(self, job: Job, settings: "Settings") -> str:
+    def render(self, job: Job, settings: "Settings", resuming: bool = False) -> str:
         """The very request that `submit` sends. It checks the job, and changes nothing."""
 
     def submit(self, job: Job, settings: "Settings", detach: bool) -> RunFolder: ...
 
+    def resume(self, job: Job, settings: "Settings", detach: bool) -> RunFolder:
+        """Another attempt in the folder of a run that has ended."""
+
     def refresh(self, run: RunFolder) -> dict[str, Any]:
         """The run's record, with a status that is true now."""
 
-    def stop(self, run: RunFolder, status: str) -> None:
-        """End the run, and give it that status."""
+    def stop(self, run: RunFolder, status: str, at_once: bool = False) -> None:
+        """Have the run save and end, with that status. `at_once` does not wait for the saving."""
 
 
 def load_backend(name: str) -> Backend:

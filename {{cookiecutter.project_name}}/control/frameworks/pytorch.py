@@ -8,7 +8,13 @@ VARIABLES: dict[str, str] = {}
 
 
 def native_launcher(python: str, workers: int) -> list[str]:
-    torchrun = [python, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={workers}"]
+    torchrun = [
+        python,
+        "-m",
+        "runtime.launch.torchrun",
+        "--nnodes=1",
+        f"--nproc-per-node={workers}",
+    ]
     free_port = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return [*torchrun, *free_port, "--no-python"]
 

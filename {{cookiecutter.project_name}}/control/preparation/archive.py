@@ -5,6 +5,7 @@ The tarfile module takes ten times as long for each member, which here is most o
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,8 @@ def list_members(path: Path, inside: Member | None = None) -> Iterator[Member]:
     at, end = (inside.offset, inside.offset + inside.size) if inside else (0, path.stat().st_size)
     long_name = None
     with path.open("rb", buffering=0) as file:
+        if sys.platform == "linux":  # reading ahead would fetch the images too
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         while at + BLOCK <= end:
             header = os.pread(file.fileno(), BLOCK, at)
             if not header.strip(b"\0"):

@@ -4,12 +4,15 @@ import hashlib
 import os
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from control.preparation.archive import Member
+from control.preparation.direct_file import read_direct
 from runtime.data.folders import ImageFolder
 from runtime.data.names import Names
+from runtime.errors import BadSample
 
 
 class Entry(NamedTuple):
@@ -25,11 +28,12 @@ class Entry(NamedTuple):
         return f"{self.name} in {self.file}" if self.offset else self.file
 
     def read(self) -> bytes:
-        file = os.open(self.file, os.O_RDONLY)
+        if self.offset:
+            return read_direct(self.file, self.offset, self.size)
         try:
-            return os.pread(file, self.size, self.offset)
-        finally:
-            os.close(file)
+            return Path(self.file).read_bytes()
+        except OSError as error:
+            raise BadSample(f"{self.file} cannot be read: {error.strerror}.") from error
 
 
 class Catalog:
@@ -45,7 +49,11 @@ class Catalog:
     def of_folder(cls, images: ImageFolder) -> "Catalog":
         catalog = cls(images.folder, images.classes)
         for index, label in enumerate(images.labels):
-            size = os.stat(images.path(index)).st_size
+            size = 0
+            with suppress(OSError):  # reading it will say what is wrong
+                status = os.stat(images.path(index))
+                size = status.st_size
+                catalog._digest.update(str(status.st_mtime_ns).encode())
             catalog.add(label, [Member(images.names[index], 0, size)])
         return catalog
 
@@ -62,7 +70,7 @@ class Catalog:
 
     @property
     def fingerprint(self) -> str:
-        """Of the classes, names and sizes: the same for a tar and for its extracted folder."""
+        """Of the classes, names and sizes, and in a folder of the times of change."""
         return self._digest.hexdigest()
 
     def __len__(self) -> int:

@@ -6,7 +6,6 @@ import simplejpeg
 
 from control.cli import say
 from control.preparation.catalog import Entry
-from control.preparation.staging import GO_ON
 from runtime.data.decode import Box, Jpeg, Picture, open_picture
 from runtime.errors import BadSample, Refusal
 
@@ -18,8 +17,8 @@ class Checks:
 
     def open(self, entry: Entry) -> tuple[bytes, Picture] | None:
         """None for an image that is skipped."""
-        content = entry.read()
         try:
+            content = entry.read()
             picture = open_picture(content, entry.title)
             if self.decode and isinstance(picture, Jpeg):
                 _decode_strictly(picture)
@@ -30,7 +29,9 @@ class Checks:
 
     def refuse_or_skip(self, error: BadSample) -> None:
         if not self.skip_bad:
-            raise Refusal(f"{error} Replace it, or add --skip-bad-images. {GO_ON}") from error
+            raise Refusal(
+                f"{error} Add --skip-bad-images to go on without it, or replace it."
+            ) from error
         say(f"Skipped: {error}")
 
 

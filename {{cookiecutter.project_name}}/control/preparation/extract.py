@@ -16,7 +16,9 @@ DISK_BLOCK = 4096
 def extract(catalogs: dict[str, Catalog], target: Path, checks: Checks) -> None:
     with writing_into(target):
         outputs = {
-            split: Output(target / split, {"images": catalog.fingerprint, "decoded": checks.decode})
+            split: Output(
+                target / split, {"images": catalog.fingerprint, "--decode": checks.decode}
+            )
             for split, catalog in catalogs.items()
         }
         due = [split for split, output in outputs.items() if not output.is_finished()]

@@ -22,7 +22,7 @@ from runtime.data.resize import resize, size_with_short_side
 from runtime.data.tfrecords.example import IMAGE, LABEL, SYNSET, encode_example
 from runtime.data.tfrecords.index import Index, index_name
 from runtime.data.tfrecords.records import framed
-from runtime.errors import BadSample
+from runtime.errors import BadSample, Refusal
 from runtime.plan import derive_seed, permute
 from runtime.run_folder import replacing
 
@@ -51,7 +51,7 @@ def pack(
 ) -> None:
     settings = {split: catalog.fingerprint for split, catalog in catalogs.items()}
     output = Output(
-        target / "tfrecords", settings | {"short_side": short_side, "decoded": checks.decode}
+        target / "tfrecords", settings | {"--short-side": short_side, "--decode": checks.decode}
     )
     with writing_into(target):
         if output.is_finished():
@@ -153,6 +153,12 @@ def _as_jpeg(
 def _write_index(split: str, catalog: Catalog, shards: list[Shard]) -> None:
     parts = [Index.load(_own_index(shard.path)) for shard in shards]
     index = Index.join([part for part in parts if part])
+    if split == "train" and (
+        empty := set(range(len(catalog.classes))) - set(index.labels - FIRST_LABEL)
+    ):
+        raise Refusal(
+            f"Every image of {catalog.classes[min(empty)]} was skipped. Remove that class."
+        )
     names = dict(enumerate(catalog.classes, start=FIRST_LABEL))
     replace(index, names=names).save(shards[0].path.with_name(index_name(split)))
     written = len(index.labels)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from control.cli import say
 from runtime.errors import KnownError, Refusal
 from runtime.run_folder import write_json
 
@@ -30,9 +31,13 @@ class Output:
         return self.path.with_name(f"unfinished-{self.path.name}")
 
     def is_finished(self) -> bool:
-        if self._is_ours(self.path):
-            return True
-        if self.path.is_symlink() or _has_content(self.path):
+        record = _record_in(self.path)
+        if record and not self._differences(record):
+            if _count_files(self.path) >= record.get("files", 0):
+                return True
+            say(f"{self.path} has lost files. Writing them again.")
+            self.path.rename(self.unfinished)
+        elif self.path.is_symlink() or _has_content(self.path):
             raise Refusal(
                 f"{self.path} exists, and was not made from this input with these flags. Nothing "
                 "is overwritten: move it away, or choose another folder with --target-dir."
@@ -40,24 +45,47 @@ class Output:
         return False
 
     def begin(self) -> None:
-        if not self._is_ours(self.unfinished):
-            if (self.unfinished / RECORD).exists():  # begun with other input or flags
-                shutil.rmtree(self.unfinished)
-            elif any(RECORD not in each.name for each in self.unfinished.glob("*")):
-                raise Refusal(f"{self.unfinished} is in the way, and is not ours. Move it away.")
-            write_json(self.unfinished / RECORD, {"format": PREPARATION_FORMAT, **self.settings})
+        record = _record_in(self.unfinished)
+        differences = self._differences(record) if record else []
+        if record and (flags := [name for name in differences if name.startswith("--")]):
+            raise Refusal(
+                f"{self.unfinished} was begun with {flags[0]} set to {record.get(flags[0])}. Give "
+                "the same flags to go on, or delete that folder to start again."
+            )
+        if differences:
+            say(f"The images have changed since {self.unfinished} was begun. Starting again.")
+            shutil.rmtree(self.unfinished)
+        elif not record and any(RECORD not in each.name for each in self.unfinished.glob("*")):
+            raise Refusal(f"{self.unfinished} is in the way, and is not ours. Move it away.")
         for torn in self.unfinished.glob(".[0-9]*-*"):
             torn.unlink()
+        self._write_record()
 
     def finish(self) -> None:
+        self._write_record(files=_count_files(self.unfinished))
         self.unfinished.rename(self.path)
 
-    def _is_ours(self, folder: Path) -> bool:
-        try:
-            record = json.loads((folder / RECORD).read_bytes())
-        except (OSError, ValueError):
-            return False
-        return record == {"format": PREPARATION_FORMAT, **self.settings}
+    def _write_record(self, **more: int) -> None:
+        write_json(
+            self.unfinished / RECORD, {"format": PREPARATION_FORMAT, **self.settings, **more}
+        )
+
+    def _differences(self, record: dict[str, Any]) -> list[str]:
+        wanted = {"format": PREPARATION_FORMAT, **self.settings}
+        return sorted(n for n in {*wanted, *record} - {"files"} if wanted.get(n) != record.get(n))
+
+
+def _record_in(folder: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads((folder / RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _count_files(folder: Path) -> int:
+    """An index is left out, since training builds it again."""
+    names = (name for _, _, files in os.walk(folder) for name in files)
+    return sum(not name.startswith(".") and not name.endswith(".npz") for name in names)
 
 
 def _has_content(path: Path) -> bool:

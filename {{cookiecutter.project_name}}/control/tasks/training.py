@@ -28,10 +28,21 @@ HELP = {
     "backend": f"Where to run: {', '.join(BACKENDS)}.",
     "env": "KEY=VALUE, a variable for the workers. May be repeated.",
     "secret": "KEY of a secret in your shell or in .env, for the workers only. May be repeated.",
+    "max_restarts": "Restart a failed run up to this many times, from its newest checkpoint.",
     "dry_run": "Check the job and print the request, but start nothing.",
     "detach": "Return at once, and leave the run going.",
     "json": "Print only the run's record on stdout.",
 }
+
+
+@dataclass(frozen=True)
+class Workload:
+    module: str
+    framework: str
+    data: Sequence[str]
+
+
+WORKLOADS: dict[str, Workload] = {}  # filled as each workload makes its tasks
 
 
 @dataclass(frozen=True)
@@ -45,12 +56,13 @@ class Flags:
     backend: str | None = None
     env: Sequence[str] | None = None
     secret: Sequence[str] | None = None
+    max_restarts: str | None = None
     dry_run: bool = False
     detach: bool = False
     json: bool = False
 
 
-def _with_flags(**own_help: str) -> Callable[[Callable[..., None]], Task[Any]]:
+def with_flags(**own_help: str) -> Callable[[Callable[..., None]], Task[Any]]:
     """Make a task of a function that takes the fields of Flags as **flags."""
 
     def decorate(body: Callable[..., None]) -> Task[Any]:
@@ -68,6 +80,8 @@ def _with_flags(**own_help: str) -> Callable[[Callable[..., None]], Task[Any]]:
 def workload_tasks(name: str, module: str, framework: str, data: Sequence[str]) -> Collection:
     """`<name>.submit.local.<kind>`, for each kind of data."""
 
+    WORKLOADS[name] = Workload(module, framework, data)
+
     def make_task(kind: str) -> Task[Any]:
         def train(context: Context, **given: Any) -> None:
             flags, settings = Flags(**given), Settings.load()
@@ -78,13 +92,13 @@ def workload_tasks(name: str, module: str, framework: str, data: Sequence[str]) 
             _send(context, flags, settings, name, ["--tfrecords"] * (kind == "tfrecords"), **what)
 
         train.__doc__ = f"Run {name} on this machine ({kind}). Flags after -- go to its train.py."
-        return _with_flags()(train)
+        return with_flags()(train)
 
     local = Collection("local", **{kind: make_task(kind) for kind in data})
     return Collection(name, Collection("submit", local))
 
 
-@_with_flags(
+@with_flags(
     script="Any Python script. Its folder is copied into the run.",
     framework=f"What the script uses: {' or '.join(FRAMEWORKS)}.",
     environment="A conda file to run in, in place of this project's packages.",
@@ -122,11 +136,15 @@ def _send(
     arguments: list[str],
     **what: Any,
 ) -> None:
-    from control.submission import send  # late, to keep `inv --list` quick
+    deliver(context, flags, settings, make_job(flags, settings, workload, arguments, **what))
 
+
+def make_job(
+    flags: Flags, settings: Settings, workload: str, arguments: list[str], **what: Any
+) -> Job:
     epochs = count("--epochs", flags.epochs)
     stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(workload).stem).strip("-")[:60] or "script"
-    job = Job(
+    return Job(
         id=new_run_id(stem) if flags.name is None else flags.name,
         workload=workload,
         experiment=settings.experiment_name,
@@ -136,11 +154,27 @@ def _send(
         processes=count("--processes", flags.processes),
         variables=parse_variables(flags.env or ()),
         secrets=tuple(flags.secret or ()),
+        max_restarts=count("--max-restarts", flags.max_restarts, least=0) or 0,
         **what,
     )
+
+
+def deliver(
+    context: Context, flags: Flags, settings: Settings, job: Job, resuming: bool = False
+) -> None:
+    from control.submission import send  # late, to keep `inv --list` quick
+
     backend = choice("--backend", flags.backend or "local", list(BACKENDS))
     dry_run = flags.dry_run or context.config.run.dry  # Invoke's own --dry
-    send(job, settings, backend, dry_run=dry_run, detach=flags.detach, as_json=flags.json)
+    send(
+        job,
+        settings,
+        backend,
+        dry_run=dry_run,
+        detach=flags.detach,
+        as_json=flags.json,
+        resuming=resuming,
+    )
 
 
 def _existing_file(name: str) -> Path:

@@ -83,14 +83,15 @@ def open_picture(content: bytes, name: str) -> Picture:
 
 
 def _open_jpeg(content: bytes, name: str) -> Jpeg | None:
-    # A file without its end marker may be cut off. Pillow can tell.
-    if not (content.startswith(JPEG_START) and content.endswith(JPEG_END)):
+    if not content.startswith(JPEG_START):
         return None
     at = len(JPEG_START)
     while at + 10 < len(content) and content[at] == 0xFF and content[at + 1] != START_OF_SCAN:
         if content[at + 1] in USUAL_FRAMES:
             bits, height, width, channels = struct.unpack_from(">BHHB", content, at + 4)
             _check_size(width, height, name)
+            if not content.endswith(JPEG_END) and content.find(JPEG_END, at + 10) < 0:
+                raise BadSample(f"{name} is a damaged image (its end is missing).")
             usual = bits == 8 and channels in (1, 3) and height and width
             return Jpeg(content, name, height, width, at + 5) if usual else None
         at += 2 + int.from_bytes(content[at + 2 : at + 4])
@@ -102,7 +103,11 @@ def _decode_with_pillow(content: bytes, name: str) -> Pixels:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as image:
             _check_size(*image.size, name)
-            if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
+            if image.mode in ("I", "F"):
+                raise BadSample(
+                    f"{name} has 32-bit values of unknown range. Store it in 8 or 16 bits."
+                )
+            if image.mode.startswith("I;16"):  # 16 bits, which convert() would clip to white
                 return gray_to_rgb((np.asarray(image) >> 8).astype(np.uint8))
             return np.asarray(image.convert("RGB"))
     except UnidentifiedImageError as error:

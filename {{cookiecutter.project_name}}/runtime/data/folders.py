@@ -8,8 +8,21 @@ from pathlib import Path
 from runtime.data.decode import Picture, open_picture
 from runtime.data.names import Names
 from runtime.errors import BadSample, Refusal
+from runtime.samples import digest
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
 
 
 class ImageFolder:
@@ -31,6 +44,12 @@ class ImageFolder:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def fingerprint(self) -> str:
+        """Of all names and labels, and of the content of a few files."""
+        some = [Path(self.path(index)) for index in range(0, len(self), -(-len(self) // 16))]
+        contents = [path.read_bytes() for path in some if os.access(path, os.R_OK)]
+        return digest([self.names.fingerprint(), self.labels, contents])
+
     def path(self, index: int) -> str:
         return f"{self.folder}/{self.classes[self.labels[index]]}/{self.names[index]}"
 
@@ -48,6 +67,11 @@ def read_folders(root: Path) -> tuple[ImageFolder, ImageFolder | None, list[str]
     folder = next((root / name for name in ("validation", "val") if (root / name).is_dir()), None)
     classes = _classes_in(root / "train")
     train = ImageFolder(root / "train", classes)
+    if empty := set(range(len(classes))) - set(train.labels):
+        raise Refusal(
+            f"{root / 'train' / classes[min(empty)]} has no images, and would shift the labels of "
+            f"the other classes. Remove it, or add images ending in {', '.join(IMAGE_SUFFIXES)}."
+        )
     if folder is None:
         return train, None, classes
     if unknown := sorted(set(_classes_in(folder)) - set(classes)):
@@ -72,9 +96,13 @@ def _classes_in(folder: Path) -> list[str]:
 
 def _images_in(folder: Path) -> list[str]:
     """Paths below `folder`, at any depth."""
-    found = []
+    found, visited = [], set()
     for parent, subfolders, files in os.walk(folder, followlinks=True, onerror=_unreadable):
-        subfolders[:] = [name for name in subfolders if not _is_hidden(name)]
+        if (real := os.path.realpath(parent)) in visited:  # a link has led back
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
         prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
         found += [prefix + name for name in files if is_image(name)]
     return sorted(found)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from runtime.data.decode import Decoded, Picture, gray_to_rgb
 from runtime.errors import Refusal
+from runtime.samples import digest
 
 NAME = re.compile(r"(?:.*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?")
 UNSIGNED_BYTES = b"\0\0\x08"
@@ -28,6 +29,9 @@ class IdxImages:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def fingerprint(self) -> str:
+        return digest([self.images, self.labels])
 
     def __getitem__(self, index: int) -> tuple[Picture, int]:
         return Decoded(gray_to_rgb(self.images[index])), int(self.labels[index])

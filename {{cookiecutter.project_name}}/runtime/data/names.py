@@ -4,6 +4,7 @@ As separate strings they would take several times the memory, and again in each 
 because Python writes to every object that it reads.
 """
 
+import hashlib
 import os
 from array import array
 from collections.abc import Iterable
@@ -17,6 +18,9 @@ class Names:
         for name in names:
             self._text += os.fsencode(name)
             self._ends.append(len(self._text))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._text).hexdigest()
 
     def __len__(self) -> int:
         return len(self._ends) - 1

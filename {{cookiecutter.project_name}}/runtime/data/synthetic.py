@@ -13,6 +13,9 @@ class SyntheticImages:
     def __len__(self) -> int:
         return self.count
 
+    def fingerprint(self) -> str:
+        return "synthetic"
+
     def __getitem__(self, index: int) -> tuple[Picture, int]:
         label = index % self.classes
         noise = np.random.default_rng(self.first_id + index).integers(

@@ -7,11 +7,13 @@ run on rank 0 alone. If any worker sets `stop_training`, all stop at the same st
 import logging
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.callbacks import Callback
 
+from runtime.checkpoints.keeper import Progress
 from runtime.errors import Refusal
 from runtime.metrics import Logs
 from runtime.plan import Plan
@@ -26,6 +28,12 @@ WRITERS = (
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
 )
+WITH_COUNTERS = (
+    keras.callbacks.EarlyStopping,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.ReduceLROnPlateau,
+)
+COUNTERS = ("best", "best_epoch", "best_weights", "cooldown_counter", "stopped_epoch", "wait")
 BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
@@ -40,7 +48,7 @@ class Callbacks:
     ) -> None:
         for callback in given:
             _make_ready(callback)
-        self.model, self.team, self.plan = model, team, plan
+        self.given, self.model, self.team, self.plan = given, model, team, plan
         self.all = keras.callbacks.CallbackList(
             [each for each in given if team.rank == 0 or not isinstance(each, WRITERS)],
             add_history=True,
@@ -61,6 +69,44 @@ class Callbacks:
         ) or any(isinstance(each, keras.callbacks.LearningRateScheduler) for each in given)
         self._schedule = None if has_own_schedule else schedule
         self._base_rate = self._rate_set = float(model.optimizer.learning_rate)
+
+    def begin(self, progress: Progress) -> None:
+        """Call it before `restore`, since callbacks reset themselves here."""
+        for callback in self.given:
+            if progress.step and isinstance(callback, keras.callbacks.CSVLogger):
+                callback.append = True
+        self.all.on_train_begin()
+        in_mid_epoch = progress.step % self.plan.steps_per_epoch
+        if in_mid_epoch or progress.step > progress.closed_step:
+            self.all.on_epoch_begin(self.plan.epoch_of(progress.step) - 1)
+
+    def state(self) -> dict[str, Any]:
+        def state_of(callback: Callback) -> Any:
+            if hasattr(callback, "state_dict"):
+                return callback.state_dict()
+            names = COUNTERS if isinstance(callback, WITH_COUNTERS) else ()
+            return {name: getattr(callback, name) for name in names if hasattr(callback, name)}
+
+        states = {name: state_of(callback) for name, callback in self._by_name().items()}
+        return {
+            "follows_schedule": self._schedule is not None,
+            "rate": self._rate_set,
+            "each": states,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._schedule = self._schedule if state["follows_schedule"] else None
+        self._rate_set = state["rate"]
+        for name, callback in self._by_name().items():
+            if name in state["each"] and hasattr(callback, "load_state_dict"):
+                callback.load_state_dict(state["each"][name])
+            else:
+                vars(callback).update(state["each"].get(name, {}))
+
+    def _by_name(self) -> dict[str, Callback]:
+        kinds = [type(each).__name__ for each in self.given]
+        names = (f"{kind} {kinds[:index].count(kind)}" for index, kind in enumerate(kinds))
+        return dict(zip(names, self.given, strict=True))
 
     def before_step(self, step: int) -> float | tf.Tensor:
         """Call the hooks that are due, then set the learning rate and return it."""
@@ -93,8 +139,8 @@ def _make_ready(callback: Callback) -> None:
     """Refuse now what would fail, or go wrong, after the first epoch."""
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         raise Refusal(
-            "BackupAndRestore works only with fit(): here it would restore the weights, but "
-            "start the data and the schedule again. Remove it."
+            "BackupAndRestore works only with fit(). Remove it: a restarted run goes on from its "
+            "newest checkpoint by itself."
         )
     if isinstance(callback, keras.callbacks.TensorBoard) and not find_spec("tensorboard"):
         raise Refusal("The TensorBoard callback needs tensorboard. Add it to pyproject.toml.")

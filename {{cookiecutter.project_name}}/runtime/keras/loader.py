@@ -13,8 +13,8 @@ from tensorflow.python.eager.context import context
 
 from runtime import machine
 from runtime.keras.device import Device
-from runtime.readers import PREFETCH, ReaderPool
 from runtime.plan import Share
+from runtime.readers import PREFETCH, ReaderPool
 from runtime.run import Run
 from runtime.samples import Data, Loaded, Reader, unpack
 

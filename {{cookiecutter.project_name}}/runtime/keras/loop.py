@@ -7,16 +7,20 @@ under MultiWorkerMirroredStrategy.
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import keras
 
+from runtime.audit import audit
+from runtime.checkpoints.keeper import Keeper
 from runtime.errors import Refusal
+from runtime.keras import state
 from runtime.keras.callbacks import Callbacks
 from runtime.keras.device import Device
 from runtime.keras.loader import Loader
 from runtime.keras.strategies import connect
 from runtime.keras.trainer import Objective, PerSample, Trainer, fetch_rows
-from runtime.keras.weights import load_weights, save_model
+from runtime.keras.weights import load_from_checkpoint, load_weights, save_model
 from runtime.loader_speed import time_loader
 from runtime.metrics import Derived, Logs, Metrics, describe
 from runtime.options import Options
@@ -47,13 +51,14 @@ def train(
     with running(options) as run:
         device = Device.claim(run.cluster, options.precision)
         seed_generators(derive_seed(options.seed, "data"))
-        data = load_data(options)
+        data = load_data(options).at_most(options.max_samples)
         data.check(options)
         loader = Loader(data, run, device)
         team = connect(run.cluster, device)
+        keeper = Keeper(run, team, state.to_array, state.from_array)
         plan = options.plan(len(data.train), team.size)
         if options.time_loader:
-            run.begin(team, plan, device.kind, device.precision)
+            run.begin(plan, device.kind, device.precision)
             time_loader(run, loader.load(lambda: plan.shares(team.rank, team.size)))
             loader.close()
             team.close()
@@ -68,27 +73,31 @@ def train(
             )
         if not model.built:  # a subclass, or a Sequential without an Input
             model(loader.reader.example()[0])
-        if options.weights:
-            load_weights(model, options)
+        if options.weights and not keeper.saved:
+            (load_from_checkpoint if options.weights.is_dir() else load_weights)(model, options)
+        keeper.check(
+            plan, data, {f"weight {n}": each.shape for n, each in enumerate(model.weights)}
+        )
         run.begin(
-            team,
             plan,
             device.kind,
             device.precision,
             validation_samples=data.validation_samples,
             weights=model.count_params(),
         )
-        trainer = Trainer(model, build_optimizer(options), objective, team, device, options.seed)
+        optimizer, lengths_vary = build_optimizer(options), data.collate is not None
+        trainer = Trainer(model, optimizer, objective, team, device, options.seed, lengths_vary)
         record = Metrics(team, run.folder, [*objective.metrics], fetch_rows, derived_metrics or {})
         callbacks = Callbacks(build_callbacks(options), model, team, plan, schedule)
-        loop = Loop(run, plan, data, loader, trainer, record, callbacks)
+        loop = Loop(run, plan, data, loader, trainer, record, callbacks, keeper)
         logs = loop.validate(0, 0) if options.evaluate else loop.train()
         if options.evaluate:
             log.info("%s", describe(logs))
         elif team.rank == 0:
             run.save_classes(data.classes)
             log.info("Saved %s", save_model(model, run.folder.model))
-        run.finish(**logs, **record.totals())
+        keeper.wait()
+        run.finish(**logs, **record.totals(), best=keeper.progress.best)
         loader.close()
         team.close()
 
@@ -102,35 +111,60 @@ class Loop:
     trainer: Trainer
     record: Metrics
     callbacks: Callbacks
+    keeper: Keeper
 
     def train(self) -> Logs:
-        team, record, callbacks = self.run.team, self.record, self.callbacks
-        callbacks.all.on_train_begin()
+        run, plan, trainer, record, keeper = (
+            self.run,
+            self.plan,
+            self.trainer,
+            self.record,
+            self.keeper,
+        )
+        callbacks, parts = self.callbacks, (trainer, self.callbacks)
+        callbacks.begin(keeper.progress)
+        keeper.start(record, partial(state.capture, *parts), partial(state.restore, *parts))
+        if run.options.audit and not keeper.saved:
+            audit(run, None, trainer.trained_weights(), False)
+        if keeper.epoch_is_open:
+            self.end_epoch(stop=False)
         record.restart_clock()
-        loaded = self.loader.load(lambda: self.plan.shares(team.rank, team.size))
-        for share, batches in record.timing(loaded):
-            step, epoch = share.step, share.epoch
-            self.run.trace(share, step, epoch, (targets for _, targets in batches))
+        shares = partial(plan.shares, run.team.rank, run.team.size, keeper.steps_left)
+        for share, batches in record.timing(self.loader.load(shares)):
+            step = share.step
+            run.trace(share, step, share.epoch, (targets for _, targets in batches))
             rate = callbacks.before_step(step)
-            record.add_step(share, rate, self.trainer.step(share, batches))
+            record.add_step(share, rate, trainer.step(share, batches))
+            if run.options.audit:
+                audit(run, share, trainer.trained_weights(), trainer.depends_on_workers())
             stop = callbacks.watch_steps and callbacks.stop_after_step(step, record.flush())
-            if stop or self.plan.ends_epoch(step):
-                logs = record.end_epoch() | self.validate(step, epoch)
-                log.info("epoch %d, step %d: %s", epoch, step, describe(logs))
-                if callbacks.stop_after_epoch(epoch, logs) or stop:
-                    break
-                record.restart_clock()
+            keeper.after_step(step, stop)
+            if (stop or plan.ends_epoch(step)) and self.end_epoch(stop):
+                break
 
-        scored = self.trainer.magnitudes()
-        self.trainer.optimizer.finalize_variable_values(self.trainer.model.trainable_weights)
+        step, logs, scored = keeper.progress.step, keeper.progress.logs, trainer.magnitudes()
+        trainer.optimizer.finalize_variable_values(trainer.model.trainable_weights)
         callbacks.all.on_train_end(dict(logs))
         # EarlyStopping or a moving average may have put other weights in. The last line of the
         # metrics must describe the ones that are saved.
-        if anyone(team, self.trainer.magnitudes() != scored):
-            logs |= self.validate(step, epoch)
+        if anyone(run.team, trainer.magnitudes() != scored):
+            return logs | self.validate(step, plan.epoch_of(step))
         return logs
 
-    def validate(self, step: int, epoch: int) -> Logs:
+    def end_epoch(self, stop: bool) -> bool:
+        """Returns whether training ends here."""
+        step = self.keeper.progress.step
+        epoch = self.plan.epoch_of(step)
+        self.record.flush()
+        scores = self.validate(step, epoch, may_stop=not stop)
+        logs = self.record.end_epoch() | scores
+        log.info("epoch %d, step %d: %s", epoch, step, describe(logs))
+        stop = self.callbacks.stop_after_epoch(epoch, logs) or stop
+        self.keeper.after_epoch(logs, stop)
+        self.record.restart_clock()
+        return stop
+
+    def validate(self, step: int, epoch: int, may_stop: bool = False) -> Logs:
         team, samples = self.run.team, self.data.validation_samples
         self.trainer.share_batch_statistics()
         check_weights(team, self.trainer.magnitudes(), step)
@@ -141,6 +175,7 @@ class Loop:
         self.callbacks.all.on_test_begin()
         self.record.restart_clock()
         for number, (share, batches) in enumerate(self.loader.load(lambda: shares)):
+            self.keeper.during_validation(number, may_stop)
             self.run.trace(share, step, epoch, (targets for _, targets in batches))
             self.callbacks.all.on_test_batch_begin(number)
             rows += [self.trainer.score(batch) for batch in batches]

@@ -10,7 +10,7 @@ from typing import Protocol
 import keras
 import tensorflow as tf
 
-from runtime import machine
+from runtime import machine, watchdog
 from runtime.buckets import lay_out, stop_horovod_repacking
 from runtime.cluster import Cluster
 from runtime.errors import Refusal
@@ -94,6 +94,7 @@ class Horovod:
         self._hvd = hvd
 
     def sum(self, values: Floats) -> Floats:
+        watchdog.meeting()
         with tf.device("CPU"):
             [summed] = self.sum_buckets([tf.constant(values.ravel())], "sum")
         return summed.numpy().reshape(values.shape)
@@ -134,6 +135,7 @@ class Native:
         )
 
     def sum(self, values: Floats) -> Floats:
+        watchdog.meeting()
         [summed] = self.sum_buckets([tf.constant(values.ravel())], "sum")
         return summed.numpy().reshape(values.shape)
 
@@ -158,6 +160,7 @@ class Alone:
     rank, size = 0, 1
 
     def sum(self, values: Floats) -> Floats:
+        watchdog.meeting()
         return values
 
     def sum_buckets(self, buckets: list[tf.Tensor], name: str) -> list[tf.Tensor]:

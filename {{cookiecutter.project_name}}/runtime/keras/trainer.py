@@ -7,12 +7,16 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
+from runtime import watchdog
 from runtime.errors import Refusal
 from runtime.keras.device import Device
+from runtime.keras.graphs import Graphs
 from runtime.keras.strategies import Buckets, Strategy, copy_from_rank_0
 from runtime.metrics import check_per_sample
 from runtime.plan import Share, derive_seed
+from runtime.samples import seed_generators
 from runtime.team import Floats
 
 PerSample = Callable[[Any, Any], tf.Tensor]  # (targets, outputs) -> a value for each sample
@@ -35,12 +39,15 @@ class Trainer:
         strategy: Strategy,
         device: Device,
         seed: int = 0,
+        lengths_vary: bool = False,
     ) -> None:
         if not model.built or not model.trainable_weights:
             raise Refusal("The model has no weights to train.")
         self.model, self.objective, self.strategy = model, objective, strategy
         copy_from_rank_0(strategy, model.weights)
-        self._give_own_dropout_seeds(seed)
+        weights, self.seed = set(map(id, model.weights)), seed
+        others = (each for each in model.non_trainable_variables if id(each) not in weights)
+        self._generators = [each for each in others if "seed_generator" in each.path]
 
         # Keras then scales the loss in fp16, and callbacks find model.optimizer.
         model.compile(optimizer, jit_compile=False, auto_scale_loss=device.precision == "fp16")
@@ -49,21 +56,24 @@ class Trainer:
         self.optimizer.build(self._variables)
         self._buckets = Buckets(self._variables)
 
-        def graph(function: Callable[..., Any]) -> Any:
-            return tf.function(function, reduce_retracing=True, autograph=False)
-
         # Keras has no fused optimizers. On a GPU, XLA fuses the update instead.
         self._update = tf.function(self._apply, jit_compile=device.is_gpu, autograph=False)
-        self._accumulate_graph = graph(self._accumulate)
-        self._finish_graph = graph(self._finish)
-        self.score = graph(lambda batch: self._row(batch, training=False))
+        self._accumulate_graph = Graphs(self._accumulate, lengths_vary)
+        self._finish_graph = Graphs(self._finish, lengths_vary)
+        self.score = Graphs(lambda batch: self._row(batch, training=False), lengths_vary)
 
     def step(self, share: Share, batches: Batches) -> tf.Tensor:
         """Returns the sums of the loss and of each metric, without waiting for the device."""
         batch_size = tf.constant(share.batch_size, tf.float32)
         sums = None
+        # Dropout differs by step and by worker, and has no state that a checkpoint would need.
+        seed = derive_seed(self.seed, "step", share.step, self.strategy.rank)
+        seed_generators(seed)
+        for index, generator in enumerate(self._generators):
+            generator.assign([derive_seed(seed, index) % 2**31, 0])
         for batch in batches[:-1]:
             sums = self._accumulate_graph(batch, batch_size, sums)
+        watchdog.meeting()
         return self._finish_graph(batches[-1] if batches else None, batch_size, sums)
 
     def share_batch_statistics(self) -> None:
@@ -117,12 +127,15 @@ class Trainer:
         metrics = self.objective.metrics.items()
         return tf.stack([loss, *(total(f"The metric {name!r}", each) for name, each in metrics)])
 
-    def _give_own_dropout_seeds(self, seed: int) -> None:
-        """Workers built the model from one seed, and would all drop the same units."""
-        weights = {id(weight) for weight in self.model.weights}
-        for index, state in enumerate(self.model.non_trainable_variables):
-            if id(state) not in weights and "seed_generator" in state.path:
-                state.assign([derive_seed(seed, "dropout", self.strategy.rank, index) % 2**31, 0])
+    def trained_weights(self) -> dict[str, NDArray[Any]]:
+        return {each.path: each.numpy().astype(np.float32) for each in self._variables}
+
+    def depends_on_workers(self) -> bool:
+        """Whether a step uses batch statistics or random numbers."""
+        layers = self.model._flatten_layers()
+        normalizing = (each for each in layers if isinstance(each, keras.layers.BatchNormalization))
+        draws = any("Random" in kind for kind in self._finish_graph.kinds_of_operation())
+        return draws or bool(self._generators) or any(layer.trainable for layer in normalizing)
 
 
 def fetch_rows(rows: list[tf.Tensor]) -> Floats:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import keras
 
+from runtime.checkpoints.keeper import weights_in
 from runtime.errors import Refusal
+from runtime.keras.state import assign, from_array
 from runtime.options import Options
 from runtime.run_folder import replacing
 
@@ -26,6 +28,13 @@ def save_model(model: keras.Model, folder: Path) -> Path:
         with replacing(path) as temporary:
             model.save_weights(temporary)
     return path
+
+
+def load_from_checkpoint(model: keras.Model, options: Options) -> None:
+    try:
+        assign(model.weights, weights_in(Path(str(options.weights)), from_array))
+    except ValueError as error:
+        raise Refusal(f"--weights {options.weights} is from another model: {error}") from error
 
 
 def load_weights(model: keras.Model, options: Options) -> None:

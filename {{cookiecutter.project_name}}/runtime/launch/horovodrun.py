@@ -1,4 +1,4 @@
-"""horovodrun for one machine, with three of its habits changed. It takes the same arguments."""
+"""horovodrun for one machine, with four of its habits changed. It takes the same arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from horovod.runner import launch
 from horovod.runner.common.util import env
 from horovod.runner.http import http_server
+
+from runtime.launch.signals import turn_signals_into_a_stop_request
 
 
 def on_loopback(make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
@@ -21,4 +23,5 @@ if __name__ == "__main__":
     env.is_exportable = lambda name: False
     # This check imports every framework, which takes seconds. Our builds always have Gloo.
     launch.gloo_built = lambda verbose=False: True
+    turn_signals_into_a_stop_request()
     launch.run_commandline()

@@ -11,6 +11,8 @@ import sys
 import time
 from contextlib import ExitStack
 
+from runtime.launch.signals import turn_signals_into_a_stop_request
+
 
 def free_addresses(count: int) -> list[str]:
     with ExitStack() as stack:
@@ -41,4 +43,5 @@ def main(workers: int, command: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    turn_signals_into_a_stop_request()
     sys.exit(main(int(sys.argv[1]), sys.argv[2:]))

@@ -11,12 +11,14 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from runtime.cluster import Cluster
 from runtime.run_folder import RunFolder, write_json
+from runtime.stopping import STOP_SIGNALS
 
 # The launcher ends all ranks when one exits. The rank that caused it may need this long to say so.
 LINGER_SECONDS = 4
@@ -57,7 +59,7 @@ def main() -> int:
             signals.append(number)
             process.send_signal(number)
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        for number in STOP_SIGNALS:
             signal.signal(number, forward)
         if process.stdout:
             source = cast(BufferedReader, process.stdout)
@@ -65,6 +67,10 @@ def main() -> int:
                 target=copy_without_secrets, args=(source, log, secrets), daemon=True
             )
             copier.start()
+        while process.poll() is None and not folder.stop_file.exists():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
+        process.terminate()  # a request to save and leave; nothing if it has ended
         status = process.wait()
         ended = {"status": status, "time": time.time()}
         if process.stdout:

@@ -27,7 +27,8 @@ def benchmark(
         plan, warmup_steps = plan_steps(options, team.size)
         device.seed(options.seed)
         model = build_model(options)
-        run.begin(team, plan, device.place.type, device.precision, model=options.model)
+        run.claim(team)
+        run.begin(plan, device.place.type, device.precision, model=options.model)
         objective = Objective(nn.CrossEntropyLoss(reduction="none"), prepare=normalize_images)
         trainer = Trainer(
             model, lambda placed: build_optimizer(placed, options), objective, team, device

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -33,6 +34,14 @@ def allow_one_value(model: nn.Module, samples: int | None, first_step: bool) -> 
         hook.remove()
     for layer in paused:
         layer.train()
+
+
+def start_momentum_at_zero(optimizer: torch.optim.Optimizer) -> None:
+    """When fp16 skips the first step, fused SGD goes on with uninitialised memory as momentum."""
+    for group in optimizer.param_groups:
+        if isinstance(optimizer, torch.optim.SGD) and group["fused"] and group["momentum"]:
+            for weight in group["params"]:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 @contextmanager

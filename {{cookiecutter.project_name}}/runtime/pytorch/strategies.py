@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from runtime import machine
+from runtime import machine, watchdog
 from runtime.buckets import stop_horovod_repacking
 from runtime.cluster import Cluster
 from runtime.errors import Refusal
@@ -40,6 +41,7 @@ def connect(cluster: Cluster, device: Device) -> Strategy:
 def copy_from_rank_0(strategy: Strategy, tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if strategy.size > 1 and tensor.numel():
+            watchdog.meeting()
             # As bytes, because no engine takes every type.
             received = strategy.broadcast(tensor.flatten().clone().view(torch.uint8))
             tensor.copy_(received.view(tensor.dtype).view(tensor.shape))
@@ -66,6 +68,7 @@ class Horovod:
         self._place = device.place if hvd.nccl_built() else torch.device("cpu")
 
     def sum(self, values: Floats) -> Floats:
+        watchdog.meeting()
         summed = self._hvd.allreduce(torch.tensor(values), op=self._hvd.Sum, name="sum")
         return summed.numpy()
 
@@ -93,11 +96,13 @@ class Native:
                 "Start the job with `inv` or torchrun."
             )
         backend = "cpu:gloo,cuda:nccl" if device.is_gpu else "gloo"
-        dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size)
+        patience = timedelta(days=1)  # --hang-timeout decides instead
+        dist.init_process_group(backend, None, patience, cluster.size, cluster.rank)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         cluster.check_size("torch.distributed", self.size)
 
     def sum(self, values: Floats) -> Floats:
+        watchdog.meeting()
         tensor = torch.tensor(values)
         dist.all_reduce(tensor)
         return tensor.numpy()
@@ -119,6 +124,7 @@ class Alone:
     rank, size = 0, 1
 
     def sum(self, values: Floats) -> Floats:
+        watchdog.meeting()
         return values
 
     def broadcast(self, values: Tensor) -> Tensor:

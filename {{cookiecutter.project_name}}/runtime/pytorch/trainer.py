@@ -1,20 +1,25 @@
 """One optimizer step, and one scoring step, on this worker's share of a batch."""
 
 import logging
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
+from runtime import watchdog
 from runtime.errors import Refusal
 from runtime.metrics import check_per_sample
 from runtime.plan import Share, derive_seed
 from runtime.pytorch.device import Device
-from runtime.pytorch.pitfalls import allow_one_value, explain_view_error
+from runtime.pytorch.pitfalls import allow_one_value, explain_view_error, start_momentum_at_zero
 from runtime.pytorch.strategies import Strategy, copy_from_rank_0
 from runtime.team import Floats
 
@@ -57,25 +62,27 @@ class Trainer:
                 "The optimizer has parameters that are not the model's, and their gradients would "
                 "not be summed over the workers. Make them attributes of the model."
             )
-        self.base_rates = self._rates()
-        self._rates_set: list[float] | None = self.base_rates  # None once a hook has taken over
+        self.base_rates = self.rates()
+        self.rates_set: list[float] | None = self.base_rates  # None once a hook has taken over
         self.gradients = strategy.sum_gradients_of(model)
         self._trainable = [each.requires_grad for each in model.parameters()]
         self.scaler = torch.amp.GradScaler(device.place.type, enabled=device.precision == "fp16")
         self.scaler.scale(self._empty_row())  # sets the scaler up on workers that start idle
+        if self.scaler.is_enabled():
+            start_momentum_at_zero(self.optimizer)
 
     def scale_learning_rate(self, factor: float) -> float:
-        if self._rates_set is not None:
-            self._rates_set = [base_rate * factor for base_rate in self.base_rates]
-            for group, rate in zip(self.optimizer.param_groups, self._rates_set, strict=True):
+        if self.rates_set is not None:
+            self.rates_set = [base_rate * factor for base_rate in self.base_rates]
+            for group, rate in zip(self.optimizer.param_groups, self.rates_set, strict=True):
                 group["lr"] = rate
-        return self._rates()[0]
+        return self.rates()[0]
 
     def follow_changes(self) -> None:
         """A hook may have set the learning rate, or frozen or thawed layers."""
-        if self._rates_set not in (None, self._rates()):
+        if self.rates_set not in (None, self.rates()):
             log.info("A hook has set the learning rate, and takes over from the schedule.")
-            self._rates_set = None
+            self.rates_set = None
         if (
             trainable := [each.requires_grad for each in self.model.parameters()]
         ) != self._trainable:
@@ -84,21 +91,25 @@ class Trainer:
             self.model.zero_grad(set_to_none=True)
             self.gradients = self.strategy.sum_gradients_of(self.model)
 
-    def _rates(self) -> list[float]:
+    def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def step(self, share: Share, batches: Batches) -> Tensor:
         """Returns the sums of the loss and of each metric, without waiting for the device."""
-        self.device.seed(derive_seed(self.seed, "step", share.step, self.strategy.rank))
+        self._step_seed = derive_seed(self.seed, "step", share.step, self.strategy.rank)
+        self.device.seed(self._step_seed)
         self.optimizer.zero_grad(set_to_none=False)
         row = self._empty_row()
         for number, batch in enumerate(batches, start=1):
             with self.gradients.backward_pass(last=number == len(batches)):
                 sums = self._sums(self.gradients.forward, batch, first_step=share.step == 1)
+                if number == len(batches):
+                    watchdog.meeting()
                 # Divided by the whole batch, so that the sum over the workers is its mean.
                 self.scaler.scale(sums[0] / share.batch_size).backward()
             row += torch.stack(sums).detach()
         if not batches:
+            watchdog.meeting()
             self.gradients.join_without_samples()
         self.gradients.wait()
         if self.max_gradient_norm:
@@ -123,6 +134,21 @@ class Trainer:
         sums = torch.stack([weight.abs().sum(dtype=torch.float64) for weight in weights.values()])
         return dict(zip(weights, sums.tolist(), strict=True))
 
+    def trained_weights(self) -> dict[str, NDArray[Any]]:
+        named = self.model.named_parameters()
+        return {name: each.detach().float().cpu().numpy() for name, each in named}
+
+    def depends_on_workers(self) -> bool:
+        """Whether the last step used batch statistics or random numbers."""
+
+        def draw() -> tuple[float, ...]:
+            return torch.rand(()).item(), np.random.random(), random.random()
+
+        now = draw()
+        self.device.seed(self._step_seed)
+        normalizing = (each for each in self.model.modules() if isinstance(each, _BatchNorm))
+        return now != draw() or any(layer.training for layer in normalizing)
+
     def _sums(
         self, model: Callable[[Any], Any], batch: Any, first_step: bool = False
     ) -> list[Tensor]:
@@ -135,7 +161,7 @@ class Trainer:
 
         def total(name: str, function: PerSample) -> Tensor:
             values = function(outputs, targets)
-            check_per_sample(name, values, outputs, targets, samples)
+            check_per_sample(name, values, outputs, targets, samples or len(values))
             return values.float().reshape(len(values), -1).mean(dim=1).sum()
 
         with self.device.autocast(), allow_one_value(self.model, samples, first_step):

@@ -6,8 +6,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import nn
 
+from runtime.checkpoints.keeper import weights_in
 from runtime.errors import Refusal
 from runtime.options import Options
+from runtime.pytorch.state import from_array
 from runtime.run_folder import replacing
 
 
@@ -18,6 +20,13 @@ def save_weights(model: nn.Module, folder: Path) -> Path:
     with replacing(path) as temporary:
         temporary.write_bytes(save(weights))
     return path
+
+
+def load_from_checkpoint(model: nn.Module, options: Options) -> None:
+    try:
+        model.load_state_dict(weights_in(Path(str(options.weights)), from_array))
+    except (RuntimeError, TypeError) as error:
+        raise Refusal(f"--weights {options.weights} is from another model: {error}") from error
 
 
 def load_weights(model: nn.Module, options: Options) -> None:

@@ -1,19 +1,20 @@
 """Start, watch and stop runs on this machine."""
 
+import fcntl
 import json
 import os
 import platform
 import secrets
-import signal
 import subprocess
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from control import snapshot
 from control.backends.local import supervisor
-from control.backends.local.outcome import record_outcome, stop_request_file
+from control.backends.local.outcome import exit_records, record_outcome
 from control.backends.local.processes import TAG, end_tagged, tagged
 from control.backends.local.request import Request, make_request
 from control.environment.install import packages_of, prepare, training_python
@@ -28,19 +29,18 @@ from runtime.run_folder import ENDED, RunFolder
 
 # From a shell inside another job, these would give every worker that job's identity or data.
 NOT_INHERITED = {"TF_CONFIG", "DDL_DATA"}.union(*LAUNCHER_VARIABLES.values())
+SECONDS_TO_SAVE, SECONDS_FOR_A_SCRIPT = 120, 8  # after a request to stop
 # Closing a supervisor's stdin tells it that we are gone, so these must outlive `submit`.
 _supervisors: list[subprocess.Popen[bytes]] = []
 
 
-def render(job: Job, settings: Settings) -> str:
-    request, _ = _check(job, settings)
+def render(job: Job, settings: Settings, resuming: bool = False) -> str:
+    request = _request(job, settings) if resuming else _check(job, settings)[0]
     return json.dumps(asdict(request), indent=2)
 
 
 def submit(job: Job, settings: Settings, detach: bool) -> RunFolder:
     request, files = _check(job, settings)
-    tag = secrets.token_hex(16)
-    variables = _variables(request, settings)
     prepare(settings, [job.framework], job.strategy, bool(_gpus(job)), job.conda_file)
 
     run = RunFolder(RUNS / job.id)
@@ -59,6 +59,35 @@ def submit(job: Job, settings: Settings, detach: bool) -> RunFolder:
         job=asdict(job),
         packages=packages_of(request.command[0]) if job.script else {},  # a workload notes its own
     )
+    _start(run, job, request, settings, detach)
+    return run
+
+
+def resume(job: Job, settings: Settings, detach: bool) -> RunFolder:
+    run, request = RunFolder(RUNS / job.id), _request(job, settings)
+    prepare(settings, [job.framework], job.strategy, bool(_gpus(job)), job.conda_file)
+    with (run.path / ".resuming").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _wait_if_ending(run)
+        if refresh(run)["status"] not in ENDED:
+            raise Refusal(f"{job.id} is still running. Stop it first, with `inv cancel {job.id}`.")
+        run.update(strategy=job.strategy)
+        _start(run, job, request, settings, detach)
+    return run
+
+
+def _wait_if_ending(run: RunFolder) -> None:
+    """A run that has just been killed or stopped takes a moment to say so."""
+    started = time.monotonic()
+    while (record := refresh(run))["status"] not in ENDED:
+        ending = run.stop_file.exists() or exit_records(run, record["world_size"])
+        if time.monotonic() - started > (SECONDS_TO_SAVE + 30 if ending else 2):
+            return
+        time.sleep(0.1)
+
+
+def _start(run: RunFolder, job: Job, request: Request, settings: Settings, detach: bool) -> None:
+    tag, variables = secrets.token_hex(16), _variables(request, settings)
     with run.launcher_log.open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", supervisor.__name__, str(run.path)],
@@ -71,11 +100,22 @@ def submit(job: Job, settings: Settings, detach: bool) -> RunFolder:
             start_new_session=True,  # Ctrl-C reaches only us, and we end things in order
         )
     _supervisors.append(process)
-    run.begin_attempt(process=identify_process(process.pid), tag=tag, world_size=request.workers)
-    orders = {"launcher": request.launcher, "variables": {TAG: tag}, "detach": detach}
+    run.begin_attempt(
+        process=identify_process(process.pid),
+        tag=tag,
+        world_size=request.workers,
+        job=asdict(job),
+        log_starts_at=run.log_file(0).stat().st_size if run.log_file(0).exists() else 0,
+    )
+    orders = {
+        "launcher": request.launcher,
+        "variables": {TAG: tag},
+        "detach": detach,
+        "max_restarts": job.max_restarts,
+        "seconds_to_stop": SECONDS_FOR_A_SCRIPT if job.script else SECONDS_TO_SAVE,
+    }
     assert process.stdin
     process.stdin.write(json.dumps(orders).encode() + b"\n")
-    return run
 
 
 def refresh(run: RunFolder) -> dict[str, Any]:
@@ -92,15 +132,17 @@ def refresh(run: RunFolder) -> dict[str, Any]:
     return run.read()
 
 
-def stop(run: RunFolder, status: str) -> None:
+def stop(run: RunFolder, status: str, at_once: bool = False) -> None:
     attempt = run.read()["attempts"][-1]
     if (host := attempt["process"]["host"]) != platform.node():
         raise Refusal(f"{run.path.name} was started on {host}. Stop it from there.")
-    stop_request_file(run).write_text(status)
-    if "tag" in attempt:
-        end_tagged(attempt["tag"])
-    elif process := find_process(attempt["process"]):  # started by hand
-        process.send_signal(signal.SIGINT)
+    run.request_stop(status)
+    process = find_process(attempt["process"])
+    if "tag" not in attempt:  # started by hand
+        if process:
+            process.terminate()
+    elif at_once or not process:  # without a supervisor, nobody else sees to the end
+        end_tagged(attempt["tag"], grace=0 if at_once else SECONDS_TO_SAVE)
 
 
 def _gpus(job: Job) -> list[str]:
@@ -111,13 +153,17 @@ def _check(job: Job, settings: Settings) -> tuple[Request, list[Path]]:
     """The request, and the files to copy for a script."""
     if (RUNS / job.id).exists():
         raise Refusal(f"There is already a run called {job.id}. Choose another --name.")
+    request = _request(job, settings)
+    not_code = [RUNS, *([Path(job.data)] if job.data else [])]
+    return request, snapshot.list_files(Path(job.script), not_code) if job.script else []
+
+
+def _request(job: Job, settings: Settings) -> Request:
     for name in job.secrets:
         settings.secret(name)
     gpus = _gpus(job)
     python = training_python(settings, job.framework, bool(gpus), job.conda_file)
-    request = make_request(job, python, gpus)
-    not_code = [RUNS, *([Path(job.data)] if job.data else [])]
-    return request, snapshot.list_files(Path(job.script), not_code) if job.script else []
+    return make_request(job, python, gpus)
 
 
 def _variables(request: Request, settings: Settings) -> dict[str, str]:

@@ -2,12 +2,14 @@
 
 import json
 import re
-import signal
-from pathlib import Path
 from typing import Any
 
+from runtime.errors import Interrupted, Refusal
 from runtime.run_folder import RunFolder, last_lines
+from runtime.stopping import STOP_SIGNALS
+from runtime.watchdog import silent_ranks
 
+TOLD_TO_STOP = (Interrupted.exit_status, *(-number for number in STOP_SIGNALS))
 # What the engines say when it is another worker that has failed.
 LOST_A_PEER = re.compile(
     r"Connection (closed|reset) by|Horovod has been shut down|HorovodInternalError|gloo/transport"
@@ -15,33 +17,53 @@ LOST_A_PEER = re.compile(
 )
 
 
-def stop_request_file(run: RunFolder) -> Path:
-    return run.path / "logs" / "stop-request"
-
-
 def exit_records(run: RunFolder, workers: int) -> dict[int, dict[str, Any]]:
     files = {rank: run.exit_file(rank) for rank in range(workers)}
     return {rank: json.loads(file.read_text()) for rank, file in files.items() if file.exists()}
 
 
-def record_outcome(run: RunFolder, otherwise: str) -> None:
-    """`otherwise` is the status when no worker has told why the run is over."""
-    workers = run.read()["world_size"]
-    records = exit_records(run, workers)
-    failed = [rank for rank, record in records.items() if record["status"]]
+def record_outcome(run: RunFolder, otherwise: str, may_restart: bool = False) -> bool:
+    """`otherwise` is the status when no worker has told why the run is over.
+
+    Returns whether it is to be restarted, in which case it stays `running`.
+    """
+    status, facts = _judge(run, otherwise)
+    # A refusal would only be repeated.
+    again = may_restart and status == "failed" and facts.get("exit_status") != Refusal.exit_status
+    run.end_attempt(status, goes_on=again, **facts)
+    return again
+
+
+def _judge(run: RunFolder, otherwise: str) -> tuple[str, dict[str, Any]]:
+    record = run.read()
+    records = exit_records(run, record["world_size"])
+    failed = [rank for rank, each in records.items() if each["status"]]
+    all_well = len(records) == record["world_size"] and not failed
 
     def innocence(rank: int) -> tuple[bool, bool, float]:
-        was_told_to = records[rank]["status"] == -signal.SIGTERM
+        was_told_to = records[rank]["status"] in TOLD_TO_STOP
         lost_a_peer = bool(LOST_A_PEER.search(last_lines(run.log_file(rank), 40)))
         return was_told_to, lost_a_peer, records[rank]["time"]
 
-    # First, because a script may answer a request to stop with status 0.
-    if stop_request_file(run).exists():
-        run.end_attempt(stop_request_file(run).read_text() or "interrupted")
-    elif len(records) == workers and not failed:
-        run.end_attempt("completed")
-    elif failed:
-        rank = min(failed, key=innocence)
-        run.end_attempt("failed", failed_rank=rank, exit_status=records[rank]["status"])
-    else:
-        run.end_attempt(otherwise)
+    # A script may answer a request to stop with status 0. A workload that does has finished.
+    if run.stop_file.exists() and not (all_well and record.get("job", {}).get("module")):
+        return run.stop_file.read_text() or "interrupted", {}
+    if not failed:
+        return "completed" if all_well else otherwise, {}
+    if hung := _hung_ranks(run, records):
+        return "failed", {"failed_rank": hung[0], "hung_ranks": hung}
+    first = min(failed, key=lambda rank: records[rank]["time"])
+    if records[first]["status"] in TOLD_TO_STOP:
+        return "interrupted", {}
+    rank = min(failed, key=innocence)
+    return "failed", {"failed_rank": rank, "exit_status": records[rank]["status"]}
+
+
+def _hung_ranks(run: RunFolder, records: dict[int, dict[str, Any]]) -> list[int]:
+    if run.hang_file.exists() and (text := run.hang_file.read_text()):
+        return json.loads(text)
+    # An engine may give up on a frozen worker before our watchdog does.
+    first = min(records, key=lambda rank: records[rank]["time"])
+    silent = silent_ranks(run, at=records[first]["time"])
+    lost_a_peer = LOST_A_PEER.search(last_lines(run.log_file(first), 40))
+    return silent if lost_a_peer and len(silent) < len(run.pulse_files()) else []

@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 TAG = "DDL_PROCESS_TAG"
-GRACE_SECONDS = 6
+GRACE_SECONDS = 3
 
 
 def tagged(tag: str | None) -> list[psutil.Process]:
@@ -19,12 +19,12 @@ def tagged(tag: str | None) -> list[psutil.Process]:
     return [each for each in everyone if (each.info["environ"] or {}).get(TAG) == tag]
 
 
-def end_tagged(tag: str) -> None:
+def end_tagged(tag: str, grace: float = GRACE_SECONDS) -> None:
     for process in tagged(tag):
         with suppress(psutil.NoSuchProcess):
             process.terminate()
-    deadline = time.monotonic() + GRACE_SECONDS
-    while (left := tagged(tag)) and time.monotonic() < deadline + GRACE_SECONDS:
+    deadline = time.monotonic() + grace
+    while (left := tagged(tag)) and time.monotonic() < deadline + 10:
         if time.monotonic() > deadline:
             for process in left:
                 with suppress(psutil.NoSuchProcess):

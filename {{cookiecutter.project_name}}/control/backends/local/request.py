@@ -52,6 +52,7 @@ def make_request(job: Job, python: Path, gpus: list[str]) -> Request:
     variables |= job.variables
     variables |= {
         "DDL_RUN_DIR": str(run_dir),
+        "DDL_RUN_ID": job.id,  # tells the workers that we keep the status
         "DDL_STRATEGY": job.strategy,
         "DDL_WORLD_SIZE": str(workers),
         **({"DDL_DATA": job.data} if job.data else {}),

@@ -2,6 +2,7 @@
 true status and nothing left behind, even if `inv` is killed."""
 
 import json
+import math
 import os
 import select
 import signal
@@ -9,35 +10,60 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
-from control.backends.local.outcome import exit_records, record_outcome, stop_request_file
-from control.backends.local.processes import TAG, end_tagged
+from control.backends.local.outcome import exit_records, record_outcome
+from control.backends.local.processes import TAG, end_tagged, tagged
 from runtime.run_folder import RunFolder
+from runtime.stopping import STOP_SIGNALS
 
-SECONDS_AFTER_FAILURE = 10  # for the launcher to end the other workers
+SECONDS_AFTER_FAILURE = 6  # for the launcher to end the other workers
 
 
 def supervise(run: RunFolder) -> None:
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, frame: signals.append(number))
+    for number in (*STOP_SIGNALS, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: run.request_stop("interrupted"))
     orders = json.loads(sys.stdin.readline())
-    workers = run.read()["world_size"]
+    for restarts_left in range(orders["max_restarts"], -1, -1):
+        try:
+            _attend(run, orders)
+        finally:
+            was_asked = run.stop_file.exists()
+            end_tagged(orders["variables"][TAG])
+            if not was_asked:  # the launcher has taken our own signal for a request
+                run.stop_file.unlink(missing_ok=True)
+            again = record_outcome(run, otherwise="failed", may_restart=restarts_left > 0)
+        if not again:
+            return
+        last = run.read()["attempts"][-1]
+        with run.log_file(0).open("a") as log:
+            print(f"Rank {last.get('failed_rank', '?')} has failed. Restarting.", file=log)
+        run.begin_attempt(**{name: last[name] for name in ("process", "tag", "world_size")})
+
+
+def _attend(run: RunFolder, orders: dict[str, Any]) -> None:
+    """Until the workers have ended, or have had their time to."""
+    workers, deadline = run.read()["world_size"], math.inf
     # Nothing more is sent, so stdin becomes readable only when `inv` has gone.
     watched = [] if orders["detach"] else [sys.stdin]
-    try:
-        launcher = subprocess.Popen(
-            orders["launcher"], env=os.environ | orders["variables"], stdin=subprocess.DEVNULL
-        )
-        while launcher.poll() is None and not stop_request_file(run).exists():
-            if select.select(watched, [], [], 0.1)[0] or signals:
-                stop_request_file(run).write_text("interrupted")
-            failures = [each for each in exit_records(run, workers).values() if each["status"]]
-            if any(time.time() > each["time"] + SECONDS_AFTER_FAILURE for each in failures):
-                break
-    finally:
-        end_tagged(orders["variables"][TAG])
-        record_outcome(run, otherwise="failed")
+    launcher = subprocess.Popen(
+        orders["launcher"], env=os.environ | orders["variables"], stdin=subprocess.DEVNULL
+    )
+    while time.time() < deadline:
+        if select.select(watched, [], [], 0.1)[0]:
+            watched = []
+            run.request_stop("interrupted")
+        records = exit_records(run, workers).values()
+        if launcher.poll() is not None:
+            # Workers that have lost their launcher may still be saving.
+            if not run.stop_file.exists() or len(records) == workers:
+                return
+            if not tagged(orders["variables"][TAG]):
+                return
+        if run.stop_file.exists():
+            deadline = min(deadline, time.time() + orders["seconds_to_stop"])
+        failed_at = [each["time"] for each in records if each["status"]]
+        deadline = min([deadline, *(at + SECONDS_AFTER_FAILURE for at in failed_at)])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """TFRecord shards as a data set. A sample's id is its position in the sorted shards."""
 
+import logging
 from bisect import bisect_right
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from runtime.data.tfrecords.index import DAMAGED, Index, index_name
 from runtime.data.tfrecords.records import FRAME_BYTES, read_record
 from runtime.data.tfrecords.shards import find_shards, index_of
 from runtime.errors import BadSample, Refusal, TrainingError
+from runtime.samples import digest
 
+log = logging.getLogger(__name__)
 IMAGENET_CLASSES = 1000
 
 
@@ -25,6 +28,9 @@ class Records:
 
     def __len__(self) -> int:
         return len(self.index.labels)
+
+    def fingerprint(self) -> str:
+        return digest([self.index.lengths, self.index.labels, self.classes])
 
     def __getitem__(self, sample: int) -> tuple[Picture, int]:
         shard = bisect_right(self.first_ids, sample) - 1
@@ -63,11 +69,19 @@ def read_tfrecords(
     numbers = {name: number for number, name in enumerate(classes)}
     train.classes = {label: numbers[name] for label, name in names.items()}
     if not (shards := find_shards(folder, "validation")):
+        log.warning("Warning: %s has no shards such as validation-00000-of-00128.", folder)
         return train, None, classes
 
     validation = Records(shards, "validation")
     if train.index.names and validation.index.names:
         names = validation.index.names
+    elif (train.index.names or validation.index.names) and _labels_in(validation.index) != sorted(
+        names
+    ):
+        raise Refusal(
+            f"Only one split in {folder} names its classes, so their labels may count differently. "
+            "Make both with one tool."
+        )
     named = {label: names.get(label, f"label {label}") for label in _labels_in(validation.index)}
     if unknown := sorted(set(named.values()) - set(classes)):
         raise Refusal(

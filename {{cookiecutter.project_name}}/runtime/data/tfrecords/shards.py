@@ -9,16 +9,17 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from runtime.data.tfrecords.example import IMAGE, LABEL, decode_example
 from runtime.data.tfrecords.index import DAMAGED, Index, index_name
-from runtime.data.tfrecords.records import scan_records
+from runtime.data.tfrecords.records import FRAME_BYTES, read_record, scan_records
 from runtime.errors import Refusal
 
 log = logging.getLogger(__name__)
-SPLITS = {"train": ("train",), "validation": ("validation", "val")}
-SHARD_ENDING = r"([-_]\d+(-of-\d+)?)?(\.tfrecords?)?|\.tfrecords?-\d+-of-\d+"
+SPLITS = {"train": ("train",), "validation": ("validation", "valid", "val")}
+SHARD_ENDING = r"([-_]\d+(-of-\d+)?)?(\.tfrec(ords?)?)?|\.tfrecords?-\d+-of-\d+"
 
 
 def find_shards(folder: Path, split: str) -> list[Path]:
@@ -48,9 +49,12 @@ def index_of(shards: list[Path], split: str) -> Index:
     cache = _cache_folder()
     elsewhere = cache / f"{_digest(beside.resolve(), sizes)}.npz"
 
+    def is_current(index: Index) -> bool:
+        return list(index.shards.items()) == sizes and not _was_mended(index, shards)
+
     def stored() -> Index | None:
         indexes = filter(None, map(Index.load, (beside, elsewhere)))
-        return next((index for index in indexes if list(index.shards.items()) == sizes), None)
+        return next((index for index in indexes if is_current(index)), None)
 
     if index := stored():
         return index
@@ -60,12 +64,25 @@ def index_of(shards: list[Path], split: str) -> Index:
         if index := stored():
             return index
         index = _build(shards)
-        if DAMAGED not in index.labels:  # else a mended shard of the same size would go unnoticed
-            try:
-                index.save(beside)
-            except OSError:  # a read-only folder
-                index.save(elsewhere)
+        try:
+            index.save(beside)
+        except OSError:  # a read-only folder
+            index.save(elsewhere)
         return index
+
+
+def _was_mended(index: Index, shards: list[Path]) -> bool:
+    """A good copy of a damaged shard has the same size."""
+    first_ids = np.cumsum([0, *index.counts])
+    for sample in np.flatnonzero(index.labels == DAMAGED):
+        shard = first_ids.searchsorted(sample, side="right") - 1
+        offset = sum(
+            length + FRAME_BYTES for length in index.lengths[first_ids[shard] : sample].tolist()
+        )
+        with shards[shard].open("rb") as file:
+            if read_record(file.fileno(), offset, index.lengths.item(sample)) is not None:
+                return True
+    return False
 
 
 def _cache_folder() -> Path:

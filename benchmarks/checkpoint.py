@@ -1,0 +1,67 @@
+"""How long saving ResNet-50 with its momentum stalls training, beside a blocking torch.save."""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+
+TURNS = 9
+
+
+def main() -> None:
+    sys.path.insert(0, os.getcwd())  # the generated project
+    from runtime.checkpoints.keeper import Keeper
+    from runtime.imagenet import crops, recipes
+    from runtime.metrics import Metrics
+    from runtime.pytorch import state
+    from runtime.pytorch.device import Device
+    from runtime.pytorch.loader import Loader
+    from runtime.pytorch.strategies import connect
+    from runtime.pytorch.trainer import Objective, Trainer, fetch_rows
+    from runtime.run import running
+    from workloads.pytorch_imagenet import train as workload
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["DDL_RUN_DIR"] = folder
+        sys.argv[1:] = ["--batch-size", "8", "--checkpoint-every", "1"]
+        options, recipe = recipes.parse_options(workload.MODELS)
+        with running(options) as run:
+            device = Device.claim(run.cluster, "fp32")
+            team, data = connect(run.cluster, device), crops.load_crops(options, recipe)
+            keeper = Keeper(run, team, state.to_array, state.from_array)
+            plan, model = options.plan(len(data.train), 1), workload.build_model(data, options)
+            keeper.check(
+                plan, data, {name: each.shape for name, each in model.state_dict().items()}
+            )
+            run.begin(plan, device.place.type, device.precision)
+            objective = Objective(partial(workload.loss, 0.0), prepare=workload.normalize)
+            optimizer = partial(workload.build_optimizer, options=options)
+            trainer = Trainer(model, optimizer, objective, team, device)
+            metrics = Metrics(team, run.folder, [], fetch_rows)
+            keeper.start(metrics, partial(state.capture, trainer), partial(state.restore, trainer))
+
+            seconds: dict[str, list[float]] = {"torch.save": [], "ours": []}
+            for share, batches in Loader(data, run, device).load(
+                plan.shares(0, 1, range(1, TURNS + 1))
+            ):
+                metrics.add_step(share, 0.0, trainer.step(share, batches))
+                device.wait()
+                started = time.perf_counter()
+                torch.save(state.capture(trainer), Path(folder, f"{share.step}.pt"))
+                between = time.perf_counter()
+                keeper.after_step(share.step, last=False)
+                seconds["ours"].append(time.perf_counter() - between)
+                seconds["torch.save"].append(between - started)
+                keeper.wait()
+    for name, each in seconds.items():
+        low, middle, high = (1000 * pick(each) for pick in (min, statistics.median, max))
+        print(f"{name:10} {middle:.0f} ms ({low:.0f} to {high:.0f})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""Stopping and going on, in each framework."""
+
+import json
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from torch import nn
+
+from runtime.checkpoints import files
+from runtime.keras import loop as keras_loop
+from runtime.pytorch import loop as pytorch_loop
+from runtime.samples import Data
+from runtime.schedule import warmup_cosine
+
+STORED = Path(__file__).parent.parent / "stored"
+IMAGES = np.random.default_rng(0).normal(size=(24, 3, 3, 3)).astype(np.float32)
+SAMPLES = [(image, index % 2) for index, image in enumerate(IMAGES)]
+DATA = Data(SAMPLES, SAMPLES[:4])
+
+
+def train_pytorch(options, data=DATA, width=2, **others):
+    def build(data, options):
+        return nn.Sequential(
+            nn.Conv2d(3, width, 2), nn.Dropout(0.2), nn.Flatten(), nn.LazyLinear(2)
+        )
+
+    def sgd(model, options):
+        return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
+
+    loss = nn.CrossEntropyLoss(reduction="none")
+    pytorch_loop.train(
+        options, lambda _: data, build, sgd, loss=loss, schedule=warmup_cosine, **others
+    )
+    return list(load_file(options.run_dir / "model" / "model.safetensors").values())
+
+
+def train_keras(options, data=DATA, width=2, **others):
+    def build(data, options):
+        layers = [keras.layers.Conv2D(width, 2), keras.layers.Dropout(0.2), keras.layers.Flatten()]
+        return keras.Sequential([*layers, keras.layers.Dense(2)])
+
+    def sgd(options):
+        return keras.optimizers.SGD(0.1, momentum=0.9)
+
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=None)
+    keras_loop.train(
+        options, lambda _: data, build, sgd, loss=loss, schedule=warmup_cosine, **others
+    )
+    return keras.saving.load_model(options.run_dir / "model" / "model.keras").get_weights()
+
+
+TRAIN = {"pytorch": train_pytorch, "keras": train_keras}
+both = pytest.mark.parametrize("train", TRAIN.values(), ids=list(TRAIN))
+
+
+def record_of(options):
+    return json.loads((options.run_dir / "run.json").read_text())
+
+
+@both
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_stopped_after_step_2_it_goes_on_with_the_16_unseen_samples(
+    flags, metrics_of, train, precision
+):
+    usual = ["--batch-size", "4", "--trace", "--precision", precision]
+    expected = train(unbroken := flags(*usual))
+    train(flags(*usual, "--steps", "2", run="broken"))
+    weights = train(options := flags(*usual, run="broken"))
+    np.testing.assert_equal(weights, expected)
+    trace = map(json.loads, (options.run_dir / "trace" / "rank-0.jsonl").open())
+    seen = [
+        (line["attempt"], id)
+        for line in trace
+        for id in line["samples"]
+        if line["phase"] == "train"
+    ]
+    assert [attempt for attempt, _ in seen] == [1] * 8 + [2] * 16
+    assert sorted(id for _, id in seen) == list(range(24))
+    assert [line["step"] for line in metrics_of(options)] == [1, 2, 3, 4, 5, 6, 6]
+    assert record_of(options)["result"]["loss"] == record_of(unbroken)["result"]["loss"]
+
+
+@both
+def test_the_best_score_and_its_checkpoint_survive_a_restart(flags, train):
+    def with_scores(options, *scores):
+        left = list(scores)
+        train(options, derived_metrics={"accuracy": lambda means: left[0]}, **after_epoch(left))
+
+    def after_epoch(left):
+        def move_on(*_):
+            del left[: len(left) > 1]
+
+        if train is train_pytorch:
+            return {"after_epoch": move_on}
+        return {"build_callbacks": lambda _: [keras.callbacks.LambdaCallback(on_epoch_end=move_on)]}
+
+    with_scores(flags("--epochs", "2", "--keep-checkpoints", "1", run="run"), 0.6, 0.8)
+    with_scores(options := flags("--epochs", "3", "--keep-checkpoints", "1", run="run"), 0.7)
+    result = record_of(options)["result"]
+    assert (result["val_accuracy"], result["best"]["value"], result["best"]["step"]) == (
+        0.7,
+        0.8,
+        6,
+    )
+    assert list(files.by_step(options.run_dir / "checkpoints")) == [9, 6]
+
+
+@both
+def test_what_has_changed_is_named_and_nothing_is_lost(flags, metrics_of, train, capsys):
+    train(options := flags("--steps", "2", run="run"))
+    before = metrics_of(options)
+    relabelled = Data([(image, 1 - label) for image, label in SAMPLES], DATA.validation)
+    for arguments, others, message in [
+        (["--batch-size", "6"], {}, "the batch size was 8 and is now 6"),
+        (["--seed", "1"], {}, "--seed was 0 and is now 1"),
+        (["--steps", "1"], {}, "at step 2 already"),
+        ([], {"width": 3}, "the model's"),
+        ([], {"data": Data(SAMPLES[1:], DATA.validation)}, "training samples was 24 and is now 23"),
+        ([], {"data": relabelled}, "The data set has changed"),
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            train(flags(*arguments, run="run"), **others)
+        assert message in capsys.readouterr().err
+    assert metrics_of(options) == before
+
+
+@both
+def test_a_damaged_checkpoint_is_set_aside_and_its_steps_are_trained_again(
+    flags, metrics_of, train
+):
+    expected = train(options := flags("--checkpoint-every", "1", run="run"))
+    (options.run_dir / "checkpoints" / "step-3" / "arrays.npz").write_bytes(b"damaged")
+    with (options.run_dir / "metrics.jsonl").open("a") as file:
+        file.write('{"phase": "tra')
+    np.testing.assert_equal(train(flags(run="run")), expected)
+    assert [line["step"] for line in metrics_of(options)] == [1, 2, 3, 3]
+    assert (options.run_dir / "checkpoints" / "damaged-step-3").exists()
+    assert "Falling back to step-2" in (options.run_dir / "logs" / "rank-0.log").read_text()
+
+
+@both
+def test_a_checkpoints_weights_score_what_was_logged(flags, metrics_of, train):
+    train(options := flags("--checkpoint-minutes", "0", "--epochs", "2"))
+    assert len(files.by_step(options.run_dir / "checkpoints")) >= 3  # some were saved by time
+    scoring = flags("--evaluate", "--weights", str(options.run_dir / "checkpoints" / "step-6"))
+    with pytest.raises((FileNotFoundError, ValueError)):  # no model is saved
+        train(scoring)
+    assert metrics_of(scoring)[0]["loss"] == metrics_of(options)[-1]["loss"]
+
+
+def test_kerass_callbacks_count_on_where_they_were(flags, metrics_of):
+    def build(options):
+        return [
+            keras.callbacks.EarlyStopping(min_delta=9, patience=4, restore_best_weights=True),
+            keras.callbacks.ReduceLROnPlateau(min_delta=9, patience=2),
+            keras.callbacks.CSVLogger(options.outputs / "log.csv"),
+        ]
+
+    expected = train_keras(unbroken := flags("--epochs", "9"), build_callbacks=build)
+    for limit in (["--steps", "7"], ["--steps", "11"], []):
+        weights = train_keras(
+            options := flags("--epochs", "9", *limit, run="run"), build_callbacks=build
+        )
+    np.testing.assert_equal(weights, expected)
+    for key in ("step", "loss", "learning_rate"):
+        assert [a.get(key) for a in metrics_of(options)] == [
+            b.get(key) for b in metrics_of(unbroken)
+        ]
+    assert (options.outputs / "log.csv").read_text().splitlines()[1].startswith("0,")
+
+
+@pytest.mark.parametrize("name", TRAIN)
+def test_a_stored_run_of_format_1_goes_on(flags, metrics_of, tmp_path, name):
+    """It was made by `--epochs 2 --steps 4`."""
+    expected = TRAIN[name](flags("--epochs", "2"))
+    shutil.copytree(STORED / f"run-1-{name}", tmp_path / "stored")
+    weights = TRAIN[name](options := flags("--epochs", "2", run="stored"))
+    assert [line["warmup"] for line in metrics_of(options) if line["step"] == 5] == [True]
+    assert len(record_of(options)["attempts"]) == 2
+    for ours, theirs in zip(weights, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -1,0 +1,101 @@
+"""`inv verify` and `inv rehearse`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from invoke import Collection, Context
+
+from control.cli import choice, count
+from control.settings import Settings
+from control.tasks.training import WORKLOADS, Flags, deliver, make_job, with_flags
+from runtime.errors import Refusal
+from runtime.run_folder import new_run_id
+
+HELP = {
+    "workload": "Such as the first part of its training tasks' names.",
+    "tfrecords": "Read the data folder's TFRecords.",
+    "processes": "How many workers; 2 by default.",
+    "json": "Print the report as JSON.",
+}
+
+
+@with_flags(**HELP)
+def verify(context: Context, workload: str, tfrecords: bool = False, **given: Any) -> None:
+    """Train briefly on one worker and on several, and check that they agree."""
+    from control.proof.verify import verify as prove
+
+    if given.get("processes") == "1":
+        raise Refusal(
+            "One worker is what the others are compared with. Give --processes 2 or more."
+        )
+    _try(context, "verify", workload, tfrecords, Flags(**given), 2, prove)
+
+
+@with_flags(**HELP, kills="How often to kill it; 3 by default.", seed="Chooses the moments.")
+def rehearse(
+    context: Context,
+    workload: str,
+    tfrecords: bool = False,
+    kills: str = "3",
+    seed: str = "0",
+    **given: Any,
+) -> None:
+    """Kill and resume a short run, and check that it ends as an unbroken one does."""
+    from control.proof.rehearse import rehearse as prove
+
+    times, dice = count("--kills", kills) or 1, count("--seed", seed, least=0) or 0
+    flags, epochs = Flags(**given), max(4, times)
+    _try(
+        context,
+        "rehearse",
+        workload,
+        tfrecords,
+        flags,
+        epochs,
+        partial(prove, kills=times, seed=dice),
+    )
+
+
+def _try(
+    context: Context,
+    title: str,
+    name: str,
+    tfrecords: bool,
+    flags: Flags,
+    epochs: int,
+    prove: Callable[..., None],
+) -> None:
+    from control.proof.trial import Trial, shortened
+
+    if flags.detach or flags.max_restarts or flags.backend not in (None, "local"):
+        raise Refusal(
+            f"{title} runs here and waits. Leave out --detach, --max-restarts and --backend."
+        )
+    settings = Settings.load()
+    trainable = [each for each in WORKLOADS if not each.endswith("-benchmark")]
+    name, *rest = name.replace("_", "-").replace("tensorflow-", "tf-").split(".")
+    workload = WORKLOADS[choice("The workload", name, trainable)]
+    kind = "tfrecords" if tfrecords else rest[-1] if rest else "images"
+    choice("The kind of data", kind, list(workload.data))
+    data = settings.data_folder(flags.data, needed=tfrecords)
+    if kind == "synthetic" or not (data and Path(data).is_dir()):
+        data = None
+    flags = replace(flags, name=flags.name or new_run_id(title), processes=flags.processes or "2")
+    what = {"framework": workload.framework, "module": workload.module, "data": data}
+    job = make_job(flags, settings, name, ["--tfrecords"] * (kind == "tfrecords"), **what)
+    job = shortened(job, epochs)
+    if flags.dry_run or context.config.run.dry:
+        deliver(context, flags, settings, job)
+        return
+    trial = Trial(job, settings, notes=[f"Data: {data or 'synthetic'}"])
+    try:
+        prove(trial, job.processes)
+    except KeyboardInterrupt:
+        raise trial.abandon() from None
+    trial.report(flags.json)
+
+
+namespace = Collection(verify, rehearse)

@@ -1,0 +1,47 @@
+"""`inv resume RUN`."""
+
+from dataclasses import replace
+from typing import Any
+
+from invoke import Collection, Context
+
+from control.job import Job
+from control.runs import find_run
+from control.settings import Settings
+from control.tasks.training import Flags, deliver, make_job, with_flags
+from runtime.errors import Refusal
+
+
+@with_flags(run="The run's id.", epochs="The new total, to train for longer.")
+def resume(context: Context, run: str, **given: Any) -> None:
+    """Go on from a run's newest checkpoint. What you do not give stays as it was."""
+    flags, settings, folder = Flags(**given), Settings.load(), find_run(run)
+    record = folder.read()
+    if flags.name is not None:
+        raise Refusal("A resumed run keeps its name. Leave out --name.")
+    if "job" not in record:
+        raise Refusal(
+            f"{run} was started by hand. Repeat its command with DDL_RUN_DIR={folder.path}"
+        )
+    # An attempt that was refused leaves nothing behind, its flags included.
+    accepted = [each for each in record["attempts"] if each.get("exit_status") != 2]
+    old = Job(**[each["job"] for each in (record, *accepted) if "job" in each][-1])
+    if old.module and record["status"] == "completed" and not folder.checkpoints.exists():
+        raise Refusal(f"{run} is complete, and has no checkpoint. Start a new run with --weights.")
+    new = make_job(flags, settings, old.workload, [], framework=old.framework)
+    job = replace(
+        old,
+        id=run,
+        arguments=(*old.arguments, *new.arguments),  # of a repeated flag, the last one counts
+        strategy=flags.strategy or old.strategy,
+        data=old.data if flags.data is None else settings.data_folder(flags.data),
+        node_count=new.node_count if flags.node_count else old.node_count,
+        processes=new.processes or old.processes,
+        variables={**old.variables, **new.variables},
+        secrets=tuple(dict.fromkeys([*old.secrets, *new.secrets])),
+        max_restarts=old.max_restarts if flags.max_restarts is None else new.max_restarts,
+    )
+    deliver(context, replace(flags, backend=record["backend"]), settings, job, resuming=True)
+
+
+namespace = Collection(resume)

@@ -1,0 +1,1 @@
+"""Checkpoints, without a framework: their content, their files, and when to save and resume."""

@@ -1,0 +1,79 @@
+"""What must stay the same for a checkpoint to be continued."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from runtime.errors import BadSample, Refusal
+from runtime.options import Options
+from runtime.plan import PLAN_VERSION, Plan
+from runtime.samples import Data, Dataset, digest, seed_generators
+
+log = logging.getLogger(__name__)
+CONTENT = ("the training data", "the validation data")
+# These change where or how a run goes, or are checked under another name.
+HARMLESS = {"data", "run_dir", "steps", "epochs_given", "batch_size", "loader_processes", "trace"}
+HARMLESS |= {"audit", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "hang_timeout"}
+HARMLESS |= {"batch_is_fixed", "allow_changed_data"}
+
+
+def describe(options: Options, plan: Plan, data: Data, shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """By the words that a refusal uses."""
+    return {
+        "the version of the sampling plan": PLAN_VERSION,
+        "--seed": plan.seed,
+        "the batch size": plan.batch_size,
+        "--steps-per-epoch": plan.epoch_step_limit,
+        "--model": options.model,
+        "--image-size": options.image_size,
+        "the data set's number of training samples": plan.samples,
+        "the data set's number of validation samples": data.validation_samples,
+        "the data set's classes": f"{len(data.classes)} ({digest(list(data.classes))})",
+        CONTENT[0]: _fingerprint(data.train),
+        CONTENT[1]: data.validation_samples and _fingerprint(data.validation),
+        **{f"the model's {name}": str(tuple(shape)) for name, shape in shapes.items()},
+    }
+
+
+def flags_of(options: Options) -> dict[str, str]:
+    return {name: str(value) for name, value in vars(options).items() if name not in HARMLESS}
+
+
+def check_unchanged(saved: Mapping[str, Any], facts: Mapping[str, Any], options: Options) -> None:
+    before = saved["facts"]
+    names = [name for name in {**before, **facts} if before.get(name) != facts.get(name)]
+    if changed := [name for name in names if name not in CONTENT]:
+        listing = [f"{n} was {before.get(n)} and is now {facts.get(n)}" for n in changed[:4]]
+        raise Refusal(
+            f"This is not the run that the checkpoint is from: {'; '.join(listing)}. Change that "
+            "back, or start a new run with --weights."
+        )
+    if names and not options.allow_changed_data:
+        raise Refusal(
+            f"The data set has changed since the checkpoint: {names[0]} has other files, labels or "
+            "content. Put it back; if you have only mended it, pass `-- --allow-changed-data`."
+        )
+    for name, value in flags_of(options).items():
+        if (old := saved["flags"].get(name, value)) != value:
+            log.info("--%s was %s, and is %s from here on.", name.replace("_", "-"), old, value)
+
+
+def _fingerprint(dataset: Any) -> str:
+    """A data set may have a fingerprint(), or wrap a `source` that has one."""
+    inner = dataset
+    while not hasattr(inner, "fingerprint") and hasattr(inner, "source"):
+        inner = inner.source
+    if callable(getattr(inner, "fingerprint", None)):
+        return str(inner.fingerprint())
+    return digest([_target(dataset, int(at)) for at in np.linspace(0, len(dataset) - 1, 16)])
+
+
+def _target(dataset: Dataset, index: int) -> Any:
+    """Not the inputs, which augmentation or another processor may change."""
+    seed_generators(0)
+    try:
+        return dataset[index][1]
+    except BadSample:
+        return None

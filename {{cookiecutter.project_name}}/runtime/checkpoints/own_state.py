@@ -1,0 +1,59 @@
+"""State of your own that must survive a restart."""
+
+import random
+from typing import Any, TypeVar
+
+import numpy as np
+
+from runtime.errors import Refusal
+
+Thing = TypeVar("Thing")
+kept: dict[str, Any] = {}
+
+
+def keep(name: str, thing: Thing) -> Thing:
+    """Put `thing` into every checkpoint, and fill it again on a resume. Call it before step 1.
+
+    It may be a dict, a list, a random generator, or anything with state_dict() and
+    load_state_dict(). Rank 0's is saved, and given to all workers.
+    """
+    kinds = (dict, list, random.Random, np.random.Generator)
+    if not isinstance(thing, kinds) and not hasattr(thing, "load_state_dict"):
+        raise Refusal(
+            f"keep({name!r}) cannot fill a {type(thing).__name__} again. Put it in a dict, or give "
+            "it state_dict() and load_state_dict()."
+        )
+    kept[name] = thing
+    return thing
+
+
+def capture() -> dict[str, Any]:
+    def state_of(thing: Any) -> Any:
+        if isinstance(thing, np.random.Generator):
+            return thing.bit_generator.state
+        if isinstance(thing, random.Random):
+            return thing.getstate()
+        return thing if isinstance(thing, dict | list) else thing.state_dict()
+
+    return {name: state_of(thing) for name, thing in kept.items()}
+
+
+def restore(states: dict[str, Any]) -> None:
+    if missing := states.keys() - kept.keys():
+        raise Refusal(
+            f"The checkpoint has {min(missing)!r}, and nothing calls keep() with that name before "
+            "step 1. Put that call back, or move it into build_model()."
+        )
+    for name, state in states.items():
+        thing = kept[name]
+        if isinstance(thing, np.random.Generator):
+            thing.bit_generator.state = state
+        elif isinstance(thing, random.Random):
+            thing.setstate(state)
+        elif isinstance(thing, dict):
+            thing.clear()
+            thing.update(state)
+        elif isinstance(thing, list):
+            thing[:] = state
+        else:
+            thing.load_state_dict(state)

@@ -1,0 +1,61 @@
+"""Nested state as JSON and a list of arrays, so that loading it runs no code."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.errors import Refusal
+
+Arrays = list[NDArray[Any]]
+# For a framework's tensors: a copy as an array, and a note from which it can be made again.
+ToArray = Callable[[Any], tuple[NDArray[Any], Any] | None]
+FromArray = Callable[[NDArray[Any], Any], Any]
+
+
+def flatten(state: Any, to_array: ToArray) -> tuple[Any, Arrays]:
+    """Both are copies, so training may go on while they are written."""
+    arrays: Arrays = []
+
+    def store(array: NDArray[Any]) -> int:
+        arrays.append(array)
+        return len(arrays) - 1
+
+    def visit(value: Any, path: str) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            return {"array" if isinstance(value, np.ndarray) else "scalar": store(np.array(value))}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Mapping):
+            return {"dict": [[visit(k, path), visit(v, f"{path}/{k}")] for k, v in value.items()]}
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": [visit(v, path) for v in value]}
+        if tensor := to_array(value):
+            return {"tensor": [store(tensor[0]), tensor[1]]}
+        raise Refusal(
+            f"A checkpoint cannot hold the {type(value).__name__} in {path[1:]}. Keep numbers, "
+            "text, arrays and tensors, in lists and dicts."
+        )
+
+    return visit(state, ""), arrays
+
+
+def unflatten(tree: Any, arrays: Arrays, from_array: FromArray) -> Any:
+    def visit(node: Any) -> Any:
+        match node:
+            case {"array": index}:
+                return arrays[index]
+            case {"scalar": index}:
+                return arrays[index][()]
+            case {"tensor": [index, note]}:
+                return from_array(arrays[index], note)
+            case {"dict": pairs}:
+                return {visit(key): visit(value) for key, value in pairs}
+            case {"list": items}:
+                return [visit(item) for item in items]
+            case {"tuple": items}:
+                return tuple(visit(item) for item in items)
+        return node
+
+    return visit(tree)

@@ -1,0 +1,24 @@
+"""A launcher that gets a signal would end its workers before they have saved."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+from runtime.run_folder import RunFolder
+from runtime.stopping import STOP_SIGNALS
+
+
+def turn_signals_into_a_stop_request() -> None:
+    """Call it before the launcher's own code, whose handlers are then left out."""
+    install = signal.signal
+
+    def request_stop(number: int, frame: object) -> None:
+        RunFolder(Path(os.environ["DDL_RUN_DIR"])).request_stop("interrupted")
+
+    def install_others(number: int, handler: Any) -> Any:
+        return None if number in STOP_SIGNALS else install(number, handler)
+
+    for number in STOP_SIGNALS:
+        install(number, request_stop)
+    signal.signal = install_others  # type: ignore[assignment]

@@ -1,0 +1,107 @@
+import json
+import random
+
+import numpy as np
+import pytest
+
+from runtime.checkpoints import files, own_state
+from runtime.checkpoints.tree import flatten, unflatten
+from runtime.errors import Refusal
+from runtime.run_folder import cut_back
+
+
+def write(parent, *steps):
+    for step in steps:
+        files.write(parent / f"step-{step}", {"step": step}, [np.full(100, step)])
+
+
+def newest_step(parent):
+    manifest, content = files.read_newest(parent)
+    assert files.arrays_in(content)[0][0] == manifest["step"]
+    return manifest["step"]
+
+
+def flip_a_byte(path, at=-40):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
+
+
+def through_json(state):
+    tree, arrays = flatten(state, lambda value: None)
+    return unflatten(json.loads(json.dumps(tree)), arrays, None)
+
+
+def test_steps_sort_as_numbers_and_a_torn_checkpoint_is_passed_over(tmp_path):
+    write(tmp_path, 9, 10, 11)
+    (tmp_path / "step-11" / files.MANIFEST).rename(tmp_path / "step-11" / ".77-manifest.json")
+    (tmp_path / "step-12.tmp").write_text("stray")
+    assert newest_step(tmp_path) == 10
+
+
+def test_a_first_checkpoint_that_was_never_finished_is_none(tmp_path):
+    (tmp_path / "step-1").mkdir()
+    assert files.read_newest(tmp_path) is None
+
+
+@pytest.mark.parametrize("name", [files.MANIFEST, files.ARRAYS])
+def test_a_flipped_byte_falls_back_with_a_warning(tmp_path, caplog, name):
+    write(tmp_path, 1, 2)
+    path = tmp_path / "step-2" / name
+    for at in range(20, path.stat().st_size, 7):
+        flip_a_byte(path, at)
+        assert newest_step(tmp_path) == 1
+        flip_a_byte(path, at)
+    assert f"{name} is damaged. Falling back to step-1" in caplog.text
+
+
+def test_when_all_are_damaged_it_refuses(tmp_path):
+    write(tmp_path, 1, 2)
+    flip_a_byte(tmp_path / "step-2" / files.ARRAYS)
+    (tmp_path / "step-1" / files.MANIFEST).unlink()
+    with pytest.raises(Refusal, match="No checkpoint is whole.*step-2.*step-1"):
+        files.read_newest(tmp_path)
+
+
+def test_a_newer_format_is_refused_and_not_passed_over(tmp_path, monkeypatch):
+    write(tmp_path, 1)
+    with monkeypatch.context() as newer:
+        newer.setattr(files, "CHECKPOINT_FORMAT", 2)
+        write(tmp_path, 2)
+    with pytest.raises(Refusal, match="has format 2, and this project reads up to 1"):
+        files.read_newest(tmp_path)
+
+
+def test_the_last_few_and_the_best_are_kept(tmp_path):
+    write(tmp_path, 1, 2, 9, 10, 11)
+    files.thin_out(tmp_path, keep=2, best_step=2)
+    assert list(files.by_step(tmp_path)) == [11, 10, 2]
+
+
+def test_state_comes_back_with_its_types():
+    state = {3: (0.1, float("inf"), None, True), "a": [np.float32(2), "é", 2**100]}
+    assert repr(through_json(state)) == repr(state)
+    with pytest.raises(Refusal, match="cannot hold the set in a/b"):
+        through_json({"a": {"b": set()}})
+
+
+def test_kept_things_are_filled_again_in_place(monkeypatch):
+    monkeypatch.setattr(own_state, "kept", {})
+    counts = own_state.keep("counts", {"seen": 1})
+    dice = (
+        own_state.keep("numpy", np.random.default_rng()),
+        own_state.keep("python", random.Random()),
+    )
+    saved = through_json(own_state.capture())
+    counts["seen"], draws = 2, [each.random() for each in dice]
+    own_state.restore(saved)
+    assert (counts, [each.random() for each in dice]) == ({"seen": 1}, draws)
+
+
+@pytest.mark.parametrize(
+    ("size", "left"), [(None, "ab\ncd\n"), (3, "ab\n"), (99, "ab\ncd\n"), (0, "")]
+)
+def test_a_torn_last_line_is_dropped(tmp_path, size, left):
+    (path := tmp_path / "lines").write_text("ab\ncd\ne")
+    cut_back(path, size)
+    assert path.read_text() == left
