@@ -29,6 +29,7 @@ from runtime.run_folder import replacing
 # These give ImageNet its usual 1,024 and 128 shards.
 IMAGES_PER_SHARD = {"train": 1252, "validation": 391}
 FIRST_LABEL = 1  # TensorFlow keeps 0 for the background
+QUICK_TO_DECODE, NEARLY_LOSSLESS = {"quality": 90}, {"quality": 98, "subsampling": 0}
 BYTES_PER_RECORD = 400  # besides the image
 
 
@@ -100,13 +101,15 @@ def _own_index(shard: Path) -> Path:
 
 def _write_shard(path: Path, entries: list[Entry], short_side: int | None, checks: Checks) -> None:
     lengths, labels, texts = [], [], class_texts()
+    # Quick decoding matters for training. In validation it would cost a point of accuracy.
+    quality = QUICK_TO_DECODE if path.name.startswith("train") else NEARLY_LOSSLESS
 
     def pieces() -> Iterator[bytes]:
         for entry in entries:
             if (opened := checks.open(entry)) is None:
                 continue
             try:
-                jpeg, (width, height) = _as_jpeg(*opened, entry.title, short_side)
+                jpeg, (width, height) = _as_jpeg(*opened, entry.title, short_side, quality)
             except BadSample as error:
                 checks.refuse_or_skip(error)
                 continue
@@ -134,7 +137,7 @@ def _write_shard(path: Path, entries: list[Entry], short_side: int | None, check
 
 
 def _as_jpeg(
-    content: bytes, picture: Picture, name: str, short_side: int | None
+    content: bytes, picture: Picture, name: str, short_side: int | None, quality: dict[str, int]
 ) -> tuple[bytes, tuple[int, int]]:
     """Any reader decodes the result. A usual JPEG that is small enough stays as it is."""
     size = whole = picture.width, picture.height
@@ -145,7 +148,7 @@ def _as_jpeg(
     if max(size) > 65_500:
         raise BadSample(f"{name} has a side of {max(size)} pixels, which a JPEG cannot hold.")
     encoded = io.BytesIO()
-    quality = {"quality": 100, "subsampling": 0} if size == whole else {"quality": 90}
+    quality = NEARLY_LOSSLESS if size == whole else quality
     Image.fromarray(resize(picture, Box(0, 0, *whole), *size)).save(encoded, "JPEG", **quality)
     return encoded.getvalue(), size
 
