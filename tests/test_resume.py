@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -52,6 +53,7 @@ def test_from_2_to_3_to_1_workers_in_mid_epoch(project, alone, framework, strate
     other = "native" if strategy == "horovod" else "horovod"
     resume(project, run, "--processes", 3, "--strategy", other, "--", "--steps", 15)
     assert "the batch size was 8" in resume(project, run, "--", "--per-worker-batch", 5, status=2)
+    assert run.record["status"] == "completed"
     resume(project, run, "--processes", 1, "--", "--steps", 20)
 
     unbroken = alone(f"{framework}_experiment", *RUN, "--steps", "20")
@@ -137,6 +139,17 @@ def test_a_worker_that_hangs_in_its_data_is_named_with_its_place(own_project, fr
     run = own_project.submit(starter(framework), *how, arguments=flags, status=1)
     assert "rank 1 hung" in run.output
     assert "in stuck" in (run.path / "logs" / "rank-1.log").read_text()
+
+
+@pytest.mark.full
+def test_a_run_whose_workers_are_all_frozen_ends_too(start):
+    process, run = start(
+        STARTER, arguments=["--epochs", "9999", "--hang-timeout", "5"], until="checkpoints"
+    )
+    time.sleep(2)  # for pulses that have the timeout for after the start
+    for each in [worker(run, 0), worker(run, 1)]:
+        each.suspend()
+    assert "rank 0 and 1 hung" in process.communicate(timeout=5 + 15)[1]
 
 
 def test_a_second_writer_is_refused(project, start):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import keras
@@ -39,13 +40,13 @@ def train_pytorch(options, data=DATA, width=2, **others):
     return list(load_file(options.run_dir / "model" / "model.safetensors").values())
 
 
-def train_keras(options, data=DATA, width=2, **others):
+def train_keras(options, data=DATA, width=2, ema=False, **others):
     def build(data, options):
         layers = [keras.layers.Conv2D(width, 2), keras.layers.Dropout(0.2), keras.layers.Flatten()]
         return keras.Sequential([*layers, keras.layers.Dense(2)])
 
     def sgd(options):
-        return keras.optimizers.SGD(0.1, momentum=0.9)
+        return keras.optimizers.SGD(0.1, momentum=0.9, use_ema=ema)
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=None)
     keras_loop.train(
@@ -83,6 +84,39 @@ def test_stopped_after_step_2_it_goes_on_with_the_16_unseen_samples(
     assert sorted(id for _, id in seen) == list(range(24))
     assert [line["step"] for line in metrics_of(options)] == [1, 2, 3, 4, 5, 6, 6]
     assert record_of(options)["result"]["loss"] == record_of(unbroken)["result"]["loss"]
+
+
+@both
+def test_a_stop_in_validation_leaves_the_model_as_training_had_it(flags, metrics_of, train):
+    signals, draws = [], []
+
+    class Signalling(list):
+        def __getitem__(self, index):
+            if signals and metrics_file.exists():
+                signal.raise_signal(signals.pop())
+            return super().__getitem__(index)
+
+    def draw(*_):
+        draws.append(np.random.random())
+
+    data, metrics_file = (
+        Data(SAMPLES, Signalling(SAMPLES[:4])),
+        flags(run="run").run_dir / "metrics.jsonl",
+    )
+    hooks = {"after_epoch": draw}
+    if train is train_keras:
+        drawing = keras.callbacks.LambdaCallback(on_epoch_end=draw)
+        hooks = {
+            "build_callbacks": lambda _: [keras.callbacks.SwapEMAWeights(), drawing],
+            "ema": True,
+        }
+    expected = train(flags("--epochs", "2"), data, **hooks)
+    signals.append(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="75"):
+        train(options := flags("--epochs", "2", run="run"), data, **hooks)
+    assert [line["phase"] for line in metrics_of(options)] == ["train"] * 3
+    np.testing.assert_equal(train(flags("--epochs", "2", run="run"), data, **hooks), expected)
+    assert draws[:2] == draws[2:]
 
 
 @both

@@ -34,14 +34,23 @@ def wait_for_end(run: RunFolder) -> None:
         time.sleep(0.1)
 
 
+def warn_if_unsaved(run: RunFolder) -> None:
+    attempt = run.read()["attempts"][-1]
+    if attempt["status"] != "failed" and "failed_rank" in attempt:
+        say("Warning: it failed while stopping, and may not have saved.")
+        say(last_lines(run.log_file(0), 3))
+
+
 def conclude(run: RunFolder, shown_rank: int = 0) -> None:
     """Raise unless the run has completed. `shown_rank`'s log is on the screen already."""
     record = run.read()
-    name, status, attempt = record["id"], record["status"], record["attempts"][-1]
+    name, attempt = record["id"], record["attempts"][-1]
+    status = attempt["status"]
     if status == "completed":
         say(f"{name} completed. Its files are in {run.path}")
         return
     if status != "failed":
+        warn_if_unsaved(run)
         raise TrainingError(f"{name} was {status}. Go on with `inv resume {name}`.")
     rank, code = attempt.get("failed_rank"), attempt.get("exit_status", 1)
     log = run.launcher_log if rank is None else run.log_file(rank)

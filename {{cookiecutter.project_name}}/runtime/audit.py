@@ -15,7 +15,10 @@ SKETCH_VALUES = 64
 
 
 def audit(
-    run: Run, share: Share | None, weights: Mapping[str, NDArray[Any]], depends_on_workers: bool
+    run: Run,
+    share: Share | None,
+    weights: Mapping[str, NDArray[Any]],
+    depends_on_workers: str | None,
 ) -> None:
     """`weights` are the trained ones after the share's step, or at the start for None."""
     flat = {name: np.ascontiguousarray(array).reshape(-1) for name, array in weights.items()}

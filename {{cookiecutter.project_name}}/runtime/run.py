@@ -121,6 +121,7 @@ class Run:
             )
         process = provenance.identify_process(os.getpid())
         self.folder.log_file(0).parent.mkdir(exist_ok=True)
+        self.folder.stop_file.unlink(missing_ok=True)
         self.folder.begin_attempt(process=process, world_size=self.team.size)
         self.keeps_status = True
         log_file = logging.FileHandler(self.folder.log_file(0), encoding="utf-8")

@@ -116,16 +116,19 @@ class RunFolder:
 
     def begin_attempt(self, **facts: Any) -> None:
         endings = [*self.path.glob("logs/rank-*.exit"), *self.pulse_files().values()]
-        for file in (*endings, self.stop_file, self.hang_file):
+        for file in (*endings, self.hang_file):
             file.unlink(missing_ok=True)
+        if self.read()["status"] != "running":  # in a restart, a request to stop still holds
+            self.stop_file.unlink(missing_ok=True)
         attempts = [*self.read()["attempts"], {"started": now(), **facts}]
         self.update(status="running", attempts=attempts, world_size=facts["world_size"])
 
-    def end_attempt(self, status: str, goes_on: bool = False, **facts: Any) -> None:
+    def end_attempt(self, status: str, run: Mapping[str, Any] | None = None, **facts: Any) -> None:
+        """`run` has fields for the record, where the run is not to be as the attempt leaves it."""
         attempts = self.read()["attempts"]
         if attempts:
             attempts[-1] |= {"ended": now(), "status": status, **facts}
-        self.update(status="running" if goes_on else status, attempts=attempts)
+        self.update(**{"status": status, "attempts": attempts, **(run or {})})
 
 
 @contextmanager

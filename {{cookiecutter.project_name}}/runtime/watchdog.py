@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from runtime.run_folder import RunFolder
 
@@ -36,26 +37,61 @@ def watch(folder: RunFolder, rank: int, seconds: float, done: threading.Event) -
     moved()
     while time.monotonic() - _moved_at < (limit := seconds * (1 if _started else START_FACTOR)):
         with suppress(OSError):
-            folder.pulse_file(rank).write_text(f"{_meetings:20}")
+            folder.pulse_file(rank).write_text(f"{_meetings} {limit}")
         if done.wait(1):
+            folder.pulse_file(rank).unlink(missing_ok=True)
             return
     print(f"Nothing has moved for {limit:g} s (--hang-timeout). Rank {rank} is here:", flush=True)
     faulthandler.dump_traceback(sys.stdout)
-    with suppress(OSError), folder.hang_file.open("x") as file:  # the first to notice says who
-        json.dump(silent_ranks(folder, time.time()) or _furthest_behind(folder), file)
+    _name_as_hung(folder, silent_ranks(folder, time.time()) or _furthest_behind(folder))
     time.sleep(2)  # for the others to say where they are
     os._exit(HUNG_STATUS)
 
 
+class Pulses:
+    """For a watcher outside: when all workers are frozen, none of them can say so."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.newest, self.seen_at = folder, 0.0, time.monotonic()
+
+    def have_all_stopped(self) -> bool:
+        pulses = _read_pulses(self.folder)
+        newest = max((pulse.time for pulse in pulses.values()), default=0.0)
+        if not pulses or newest != self.newest:
+            self.newest, self.seen_at = newest, time.monotonic()
+            return False
+        # Later than a worker that lives would notice it, since that one can say more.
+        if time.monotonic() - self.seen_at < max(pulse.limit for pulse in pulses.values()) + 4:
+            return False
+        _name_as_hung(self.folder, list(pulses))
+        return True
+
+
+class Pulse(NamedTuple):
+    time: float
+    meetings: float
+    limit: float
+
+
 def silent_ranks(folder: RunFolder, at: float) -> list[int]:
     """Those that are frozen as a whole."""
-    pulses = folder.pulse_files()
-    return [rank for rank, file in pulses.items() if at - file.stat().st_mtime > SILENT_SECONDS]
+    return [rank for rank, each in _read_pulses(folder).items() if at - each.time > SILENT_SECONDS]
 
 
 def _furthest_behind(folder: RunFolder) -> list[int]:
-    def meetings_in(text: str) -> float:
-        return int(text) if text else float("inf")  # it is being written, so that worker lives
-
-    counts = {rank: meetings_in(file.read_text()) for rank, file in folder.pulse_files().items()}
+    counts = {rank: pulse.meetings for rank, pulse in _read_pulses(folder).items()}
     return [rank for rank, count in counts.items() if count == min(counts.values())]
+
+
+def _name_as_hung(folder: RunFolder, ranks: list[int]) -> None:
+    with suppress(OSError), folder.hang_file.open("x") as file:  # the first to notice says who
+        json.dump(ranks, file)
+
+
+def _read_pulses(folder: RunFolder) -> dict[int, Pulse]:
+    pulses = {}
+    for rank, file in folder.pulse_files().items():
+        with suppress(OSError, ValueError):  # it is being written or removed just now
+            meetings, limit = map(float, file.read_text().split())
+            pulses[rank] = Pulse(file.stat().st_mtime, meetings, limit)
+    return pulses

@@ -88,13 +88,16 @@ def test_state_comes_back_with_its_types():
 def test_kept_things_are_filled_again_in_place(monkeypatch):
     monkeypatch.setattr(own_state, "kept", {})
     counts = own_state.keep("counts", {"seen": 1})
+    inner = own_state.keep("nested", [{"sum": np.ones(2)}])[0]["sum"]
     dice = (
         own_state.keep("numpy", np.random.default_rng()),
         own_state.keep("python", random.Random()),
     )
     saved = through_json(own_state.capture())
     counts["seen"], draws = 2, [each.random() for each in dice]
+    inner += 1
     own_state.restore(saved)
+    assert inner.tolist() == [1, 1]
     assert (counts, [each.random() for each in dice]) == ({"seen": 1}, draws)
 
 

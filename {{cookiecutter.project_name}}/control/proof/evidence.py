@@ -34,8 +34,10 @@ class Evidence:
         )
 
     @property
-    def depends_on_workers(self) -> bool:
-        return any(line["depends_on_workers"] for lines in self.audits.values() for line in lines)
+    def depends_on_workers(self) -> set[str]:
+        """Through batch statistics, random numbers, or neither."""
+        found = {line["depends_on_workers"] for lines in self.audits.values() for line in lines}
+        return found - {None}
 
     def inputs(self, step: int) -> dict[str, str]:
         """Each sample's digest."""

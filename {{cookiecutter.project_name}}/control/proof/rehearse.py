@@ -27,7 +27,9 @@ def rehearse(trial: Trial, workers: int, kills: int, seed: int) -> None:
     unbroken = trial.reference(trial.variant("unbroken", workers))
     dice, steps = random.Random(seed), max(unbroken.training)
     # One in each stretch of the run, so that some come before an epoch's end and some after.
-    moments = [1 + int((steps - 2) * (kill + dice.random()) / kills) for kill in range(kills)]
+    first = min(5, steps)  # from here on a checkpoint is whole, so each kill leads to a resume
+    stretch = max(0, steps - first - 1) / kills
+    moments = [first + int(stretch * (kill + dice.random())) for kill in range(kills)]
     killed = _break(trial, "killed", [workers] * (kills + 1), moments, dice)
     if killed.record["status"] == "completed":
         trial.results |= _compare(killed, unbroken, "after the kills")

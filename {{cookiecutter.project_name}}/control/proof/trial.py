@@ -12,7 +12,7 @@ from control.job import Job
 from control.proof.evidence import Evidence
 from control.runs import conclude, wait_for_end
 from control.settings import Settings
-from runtime.errors import KnownError, TrainingError
+from runtime.errors import KnownError, Refusal, TrainingError
 from runtime.run_folder import RunFolder, last_lines
 
 
@@ -22,6 +22,8 @@ def shortened(job: Job, epochs: int) -> Job:
     for flag in ("--batch-size", "--per-worker-batch"):
         parser.add_argument(flag, type=int)
     given, others = parser.parse_known_args(job.arguments)
+    if {"--evaluate", "--time-loader"} & set(others):
+        raise Refusal("This has to train. Leave out --evaluate and --time-loader.")
     workers = job.processes or 1
     # The batch must not change with the workers. By default they do not divide it.
     batch = given.batch_size or (given.per_worker_batch or 0) * workers or 4 * workers - 1

@@ -29,7 +29,8 @@ def verify(trial: Trial, workers: int) -> None:
         trial.results["the same result as one worker"] = finding
         return
     trial.notes.append(NOT_COMPARED)
-    if many.validation and many.record["status"] == "completed":
+    repeatable = "random numbers" not in one.depends_on_workers
+    if repeatable and many.validation and many.record["status"] == "completed":
         saved = str(next(run.model.glob("model.*")))
         scored = trial.reference(trial.variant("scored", 1, "--evaluate", "--weights", saved))
         trial.results["one worker scores the saved model alike"] = checks.same_scores(many, scored)

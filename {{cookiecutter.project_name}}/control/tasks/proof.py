@@ -76,7 +76,9 @@ def _try(
         )
     settings = Settings.load()
     trainable = [each for each in WORKLOADS if not each.endswith("-benchmark")]
-    name, *rest = name.replace("_", "-").replace("tensorflow-", "tf-").split(".")
+    name, *rest = name.split(".")
+    if name not in trainable:  # perhaps its folder's name
+        name = name.replace("_", "-").replace("tensorflow-", "tf-")
     workload = WORKLOADS[choice("The workload", name, trainable)]
     kind = "tfrecords" if tfrecords else rest[-1] if rest else "images"
     choice("The kind of data", kind, list(workload.data))

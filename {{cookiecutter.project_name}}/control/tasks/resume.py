@@ -29,10 +29,11 @@ def resume(context: Context, run: str, **given: Any) -> None:
     if old.module and record["status"] == "completed" and not folder.checkpoints.exists():
         raise Refusal(f"{run} is complete, and has no checkpoint. Start a new run with --weights.")
     new = make_job(flags, settings, old.workload, [], framework=old.framework)
+    lasting = [each for each in old.arguments if each != "--allow-changed-data"]
     job = replace(
         old,
         id=run,
-        arguments=(*old.arguments, *new.arguments),  # of a repeated flag, the last one counts
+        arguments=(*lasting, *new.arguments),  # of a repeated flag, the last one counts
         strategy=flags.strategy or old.strategy,
         data=old.data if flags.data is None else settings.data_folder(flags.data),
         node_count=new.node_count if flags.node_count else old.node_count,

@@ -8,7 +8,7 @@ from invoke import Collection, Context
 
 from control.backends import load_backend
 from control.cli import say, task
-from control.runs import all_runs, conclude, current_record, find_run, wait_for_end
+from control.runs import all_runs, conclude, current_record, find_run, wait_for_end, warn_if_unsaved
 from runtime.errors import Refusal
 from runtime.run_folder import ENDED
 
@@ -57,6 +57,7 @@ def cancel(context: Context, run: str) -> None:
     if record["status"] not in ENDED:
         load_backend(record["backend"]).stop(folder, "cancelled")
         wait_for_end(folder)
+        warn_if_unsaved(folder)
     say(f"{run}: {folder.read()['status']}")
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from runtime import stopping, watchdog
+from runtime import stopping
 from runtime.checkpoints import files, identity, own_state
 from runtime.checkpoints.tree import Arrays, FromArray, ToArray, flatten, unflatten
 from runtime.errors import Interrupted, Refusal, TrainingError
@@ -112,16 +112,15 @@ class Keeper:
         if self._writing and self._writing.done():
             self.wait()
         if "stop" in self._metrics.wished:
-            self._save_and_leave()
+            self.save_and_leave()
         # A step limit in mid-epoch: saved before validation, so that the run can go on unchanged.
         cut_short = step == self.plan.last_step and step % self.plan.steps_per_epoch
         if cut_short or (self._is_due() and not self.plan.ends_epoch(step)):
             self._save()
 
-    def during_validation(self, batch: int, may_stop: bool) -> None:
-        watchdog.moved()
-        if may_stop and batch % 8 == 0 and anyone(self.team, stopping.asked()):
-            self._save_and_leave()
+    def must_leave(self, batch: int) -> bool:
+        """Asked in validation, which then puts the model back as it was before `save_and_leave`."""
+        return batch % 8 == 0 and anyone(self.team, stopping.asked())
 
     def after_epoch(self, logs: Logs, stop: bool) -> None:
         progress = self.progress
@@ -158,7 +157,7 @@ class Keeper:
         self.progress.best = {"step": self.progress.step, "metric": metric, "value": value}
         return True
 
-    def _save_and_leave(self) -> None:
+    def save_and_leave(self) -> NoReturn:
         self._save()
         self.wait()
         anyone(self.team, False)  # a launcher ends all workers when the first one leaves

@@ -50,10 +50,29 @@ def restore(states: dict[str, Any]) -> None:
             thing.bit_generator.state = state
         elif isinstance(thing, random.Random):
             thing.setstate(state)
-        elif isinstance(thing, dict):
-            thing.clear()
-            thing.update(state)
-        elif isinstance(thing, list):
-            thing[:] = state
+        elif isinstance(thing, dict | list):
+            _fill(thing, state)
         else:
             thing.load_state_dict(state)
+
+
+def _fill(old: Any, new: Any) -> Any:
+    """In place where it can, so that a tensor keeps its device and whoever else holds it."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        items = {key: _fill(old.get(key), value) for key, value in new.items()}
+        old.clear()
+        for key, value in items.items():
+            old[key] = value
+    elif isinstance(old, list) and isinstance(new, list):
+        old[:] = [_fill(old[n] if n < len(old) else None, value) for n, value in enumerate(new)]
+    elif not hasattr(old, "shape") or old.shape != getattr(new, "shape", None):
+        return new
+    elif hasattr(old, "copy_"):
+        old.detach().copy_(new)
+    elif hasattr(old, "assign"):
+        old.assign(new)
+    elif isinstance(old, np.ndarray):
+        old[...] = new
+    else:
+        return new
+    return old

@@ -6,6 +6,7 @@ run on rank 0 alone. If any worker sets `stop_training`, all stop at the same st
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -32,8 +33,17 @@ WITH_COUNTERS = (
     keras.callbacks.EarlyStopping,
     keras.callbacks.ModelCheckpoint,
     keras.callbacks.ReduceLROnPlateau,
+    keras.callbacks.SwapEMAWeights,
 )
-COUNTERS = ("best", "best_epoch", "best_weights", "cooldown_counter", "stopped_epoch", "wait")
+COUNTERS = (
+    "best",
+    "best_epoch",
+    "best_weights",
+    "cooldown_counter",
+    "stopped_epoch",
+    "wait",
+    "_ema_weights_in_model",
+)
 BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
@@ -91,12 +101,16 @@ class Callbacks:
         return {
             "follows_schedule": self._schedule is not None,
             "rate": self._rate_set,
+            "base_rate": self._base_rate,
             "each": states,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._schedule = self._schedule if state["follows_schedule"] else None
         self._rate_set = state["rate"]
+        if self._schedule is None and state["base_rate"] != self._base_rate:
+            with suppress(TypeError):  # a LearningRateSchedule has the new rate already
+                self.model.optimizer.learning_rate = self._base_rate
         for name, callback in self._by_name().items():
             if name in state["each"] and hasattr(callback, "load_state_dict"):
                 callback.load_state_dict(state["each"][name])

@@ -11,6 +11,7 @@ from functools import partial
 
 import keras
 
+from runtime import watchdog
 from runtime.audit import audit
 from runtime.checkpoints.keeper import Keeper
 from runtime.errors import Refusal
@@ -125,7 +126,7 @@ class Loop:
         callbacks.begin(keeper.progress)
         keeper.start(record, partial(state.capture, *parts), partial(state.restore, *parts))
         if run.options.audit and not keeper.saved:
-            audit(run, None, trainer.trained_weights(), False)
+            audit(run, None, trainer.trained_weights(), None)
         if keeper.epoch_is_open:
             self.end_epoch(stop=False)
         record.restart_clock()
@@ -166,6 +167,7 @@ class Loop:
 
     def validate(self, step: int, epoch: int, may_stop: bool = False) -> Logs:
         team, samples = self.run.team, self.data.validation_samples
+        self.trainer.reseed("validation", step)
         self.trainer.share_batch_statistics()
         check_weights(team, self.trainer.magnitudes(), step)
         if not samples:
@@ -175,12 +177,15 @@ class Loop:
         self.callbacks.all.on_test_begin()
         self.record.restart_clock()
         for number, (share, batches) in enumerate(self.loader.load(lambda: shares)):
-            self.keeper.during_validation(number, may_stop)
+            if self.keeper.must_leave(number) and may_stop:
+                self.callbacks.all.on_test_end({})
+                self.keeper.save_and_leave()
             self.run.trace(share, step, epoch, (targets for _, targets in batches))
             self.callbacks.all.on_test_batch_begin(number)
             rows += [self.trainer.score(batch) for batch in batches]
             scored += len(share.ids)
             self.callbacks.all.on_test_batch_end(number)
+            watchdog.moved()
         logs = self.record.add_validation(step, epoch, rows, scored, samples)
         self.callbacks.all.on_test_end({name.removeprefix("val_"): logs[name] for name in logs})
         return logs

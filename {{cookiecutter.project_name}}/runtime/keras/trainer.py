@@ -62,15 +62,18 @@ class Trainer:
         self._finish_graph = Graphs(self._finish, lengths_vary)
         self.score = Graphs(lambda batch: self._row(batch, training=False), lengths_vary)
 
+    def reseed(self, phase: str, step: int) -> None:
+        """Dropout differs by step and by worker, and has no state that a checkpoint would need."""
+        seed = derive_seed(self.seed, phase, step, self.strategy.rank)
+        seed_generators(seed)
+        for index, generator in enumerate(self._generators):
+            generator.assign([derive_seed(seed, index) % 2**31, 0])
+
     def step(self, share: Share, batches: Batches) -> tf.Tensor:
         """Returns the sums of the loss and of each metric, without waiting for the device."""
         batch_size = tf.constant(share.batch_size, tf.float32)
         sums = None
-        # Dropout differs by step and by worker, and has no state that a checkpoint would need.
-        seed = derive_seed(self.seed, "step", share.step, self.strategy.rank)
-        seed_generators(seed)
-        for index, generator in enumerate(self._generators):
-            generator.assign([derive_seed(seed, index) % 2**31, 0])
+        self.reseed("step", share.step)
         for batch in batches[:-1]:
             sums = self._accumulate_graph(batch, batch_size, sums)
         watchdog.meeting()
@@ -130,12 +133,13 @@ class Trainer:
     def trained_weights(self) -> dict[str, NDArray[Any]]:
         return {each.path: each.numpy().astype(np.float32) for each in self._variables}
 
-    def depends_on_workers(self) -> bool:
-        """Whether a step uses batch statistics or random numbers."""
+    def depends_on_workers(self) -> str | None:
+        """What a step uses that differs with their number."""
         layers = self.model._flatten_layers()
         normalizing = (each for each in layers if isinstance(each, keras.layers.BatchNormalization))
         draws = any("Random" in kind for kind in self._finish_graph.kinds_of_operation())
-        return draws or bool(self._generators) or any(layer.trainable for layer in normalizing)
+        statistics = "batch statistics" if any(layer.trainable for layer in normalizing) else None
+        return "random numbers" if draws or self._generators else statistics
 
 
 def fetch_rows(rows: list[tf.Tensor]) -> Floats:

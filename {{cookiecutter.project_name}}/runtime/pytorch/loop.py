@@ -129,7 +129,7 @@ class Loop:
         )
         keeper.start(record, partial(state.capture, trainer), partial(state.restore, trainer))
         if run.options.audit and not keeper.saved:
-            audit(run, None, trainer.trained_weights(), False)
+            audit(run, None, trainer.trained_weights(), None)
         if keeper.epoch_is_open:
             self.end_epoch(after_epoch, stop=False)
         # A hook after each step needs that step's metrics, so the host has to wait for them.
@@ -171,6 +171,7 @@ class Loop:
 
     def validate(self, step: int, epoch: int, may_stop: bool = False) -> Logs:
         team, samples = self.run.team, self.data.validation_samples
+        self.trainer.reseed("validation", step)
         self.trainer.share_batch_statistics()
         check_weights(team, self.trainer.magnitudes(), step)
         if not samples:
@@ -180,10 +181,13 @@ class Loop:
         self.record.restart_clock()
         with evaluating(self.trainer.model):
             for number, (share, batches) in enumerate(self.loader.load(shares)):
-                self.keeper.during_validation(number, may_stop)
+                if leaving := self.keeper.must_leave(number) and may_stop:
+                    break
                 self.run.trace(share, step, epoch, (targets for _, targets in batches))
                 rows += [self.trainer.score(batch) for batch in batches]
                 scored += len(share.ids)
+        if leaving:
+            self.keeper.save_and_leave()
         return self.record.add_validation(step, epoch, rows, scored, samples)
 
     def _ask(self, hook: Hook | None, number: int, logs: Logs) -> bool:

@@ -26,6 +26,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
     return {
         "weights": trainer.model.state_dict(),
         "optimizer": trainer.optimizer.state_dict(),
+        "first_settings": trainer.first_settings,
         "loss_scale": trainer.scaler.state_dict(),
         # What hooks may have changed.
         "follows_schedule": trainer.rates_set is not None,
@@ -52,6 +53,12 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
             "Change that back, or start a new run with --weights."
         )
     optimizer.load_state_dict(state["optimizer"])
+    # What the flags or the code have changed since then wins over the checkpoint.
+    settings = zip(
+        optimizer.param_groups, trainer.first_settings, state["first_settings"], strict=True
+    )
+    for group, now, then in settings:
+        group.update({name: value for name, value in now.items() if value != then.get(name)})
     # A fused optimizer takes for granted that its state is laid out like the parameter.
     for weight, values in optimizer.state.items():
         for name, value in values.items():

@@ -63,6 +63,10 @@ class Trainer:
                 "not be summed over the workers. Make them attributes of the model."
             )
         self.base_rates = self.rates()
+        self.first_settings = [
+            {name: value for name, value in group.items() if isinstance(value, float | int | tuple)}
+            for group in self.optimizer.param_groups
+        ]
         self.rates_set: list[float] | None = self.base_rates  # None once a hook has taken over
         self.gradients = strategy.sum_gradients_of(model)
         self._trainable = [each.requires_grad for each in model.parameters()]
@@ -94,10 +98,14 @@ class Trainer:
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
+    def reseed(self, phase: str, step: int) -> None:
+        """So random numbers have no state that a checkpoint would need."""
+        self._step_seed = derive_seed(self.seed, phase, step, self.strategy.rank)
+        self.device.seed(self._step_seed)
+
     def step(self, share: Share, batches: Batches) -> Tensor:
         """Returns the sums of the loss and of each metric, without waiting for the device."""
-        self._step_seed = derive_seed(self.seed, "step", share.step, self.strategy.rank)
-        self.device.seed(self._step_seed)
+        self.reseed("step", share.step)
         self.optimizer.zero_grad(set_to_none=False)
         row = self._empty_row()
         for number, batch in enumerate(batches, start=1):
@@ -121,6 +129,7 @@ class Trainer:
 
     @torch.no_grad()
     def score(self, batch: tuple[Any, Any]) -> Tensor:
+        watchdog.moved()
         return torch.stack(self._sums(self.model, batch))
 
     def share_batch_statistics(self) -> None:
@@ -138,8 +147,8 @@ class Trainer:
         named = self.model.named_parameters()
         return {name: each.detach().float().cpu().numpy() for name, each in named}
 
-    def depends_on_workers(self) -> bool:
-        """Whether the last step used batch statistics or random numbers."""
+    def depends_on_workers(self) -> str | None:
+        """What the last step has used that differs with their number."""
 
         def draw() -> tuple[float, ...]:
             return torch.rand(()).item(), np.random.random(), random.random()
@@ -147,7 +156,8 @@ class Trainer:
         now = draw()
         self.device.seed(self._step_seed)
         normalizing = (each for each in self.model.modules() if isinstance(each, _BatchNorm))
-        return now != draw() or any(layer.training for layer in normalizing)
+        statistics = "batch statistics" if any(layer.training for layer in normalizing) else None
+        return "random numbers" if now != draw() else statistics
 
     def _sums(
         self, model: Callable[[Any], Any], batch: Any, first_step: bool = False

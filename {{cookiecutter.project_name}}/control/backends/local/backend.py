@@ -71,8 +71,9 @@ def resume(job: Job, settings: Settings, detach: bool) -> RunFolder:
         _wait_if_ending(run)
         if refresh(run)["status"] not in ENDED:
             raise Refusal(f"{job.id} is still running. Stop it first, with `inv cancel {job.id}`.")
+        before = {name: run.read()[name] for name in ("status", "strategy", "world_size")}
         run.update(strategy=job.strategy)
-        _start(run, job, request, settings, detach)
+        _start(run, job, request, settings, detach, run_before=before)
     return run
 
 
@@ -86,7 +87,9 @@ def _wait_if_ending(run: RunFolder) -> None:
         time.sleep(0.1)
 
 
-def _start(run: RunFolder, job: Job, request: Request, settings: Settings, detach: bool) -> None:
+def _start(
+    run: RunFolder, job: Job, request: Request, settings: Settings, detach: bool, **facts: Any
+) -> None:
     tag, variables = secrets.token_hex(16), _variables(request, settings)
     with run.launcher_log.open("ab") as log:
         process = subprocess.Popen(
@@ -106,6 +109,7 @@ def _start(run: RunFolder, job: Job, request: Request, settings: Settings, detac
         world_size=request.workers,
         job=asdict(job),
         log_starts_at=run.log_file(0).stat().st_size if run.log_file(0).exists() else 0,
+        **facts,
     )
     orders = {
         "launcher": request.launcher,

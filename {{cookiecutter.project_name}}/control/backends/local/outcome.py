@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from runtime.errors import Interrupted, Refusal
+from runtime.errors import Interrupted, Refusal, TrainingError
 from runtime.run_folder import RunFolder, last_lines
 from runtime.stopping import STOP_SIGNALS
 from runtime.watchdog import silent_ranks
@@ -28,9 +28,12 @@ def record_outcome(run: RunFolder, otherwise: str, may_restart: bool = False) ->
     Returns whether it is to be restarted, in which case it stays `running`.
     """
     status, facts = _judge(run, otherwise)
-    # A refusal would only be repeated.
-    again = may_restart and status == "failed" and facts.get("exit_status") != Refusal.exit_status
-    run.end_attempt(status, goes_on=again, **facts)
+    if status == "failed" and facts.get("exit_status") == Refusal.exit_status:
+        # A restart would be refused too, and a refused resume leaves the run as it was.
+        run.end_attempt(status, run.read()["attempts"][-1].get("run_before"), **facts)
+        return False
+    again = may_restart and status == "failed"
+    run.end_attempt(status, {"status": "running"} if again else None, **facts)
     return again
 
 
@@ -47,11 +50,13 @@ def _judge(run: RunFolder, otherwise: str) -> tuple[str, dict[str, Any]]:
 
     # A script may answer a request to stop with status 0. A workload that does has finished.
     if run.stop_file.exists() and not (all_well and record.get("job", {}).get("module")):
-        return run.stop_file.read_text() or "interrupted", {}
+        is_own_error = not LOST_A_PEER.search(last_lines(run.log_file(0), 40))
+        unsaved = records.get(0, {}).get("status") == TrainingError.exit_status and is_own_error
+        return run.stop_file.read_text() or "interrupted", {"failed_rank": 0} if unsaved else {}
+    if not all_well and (hung := _hung_ranks(run, records)):
+        return "failed", {"failed_rank": hung[0], "hung_ranks": hung}
     if not failed:
         return "completed" if all_well else otherwise, {}
-    if hung := _hung_ranks(run, records):
-        return "failed", {"failed_rank": hung[0], "hung_ranks": hung}
     first = min(failed, key=lambda rank: records[rank]["time"])
     if records[first]["status"] in TOLD_TO_STOP:
         return "interrupted", {}
@@ -62,8 +67,10 @@ def _judge(run: RunFolder, otherwise: str) -> tuple[str, dict[str, Any]]:
 def _hung_ranks(run: RunFolder, records: dict[int, dict[str, Any]]) -> list[int]:
     if run.hang_file.exists() and (text := run.hang_file.read_text()):
         return json.loads(text)
+    if not records:
+        return []
     # An engine may give up on a frozen worker before our watchdog does.
     first = min(records, key=lambda rank: records[rank]["time"])
     silent = silent_ranks(run, at=records[first]["time"])
     lost_a_peer = LOST_A_PEER.search(last_lines(run.log_file(first), 40))
-    return silent if lost_a_peer and len(silent) < len(run.pulse_files()) else []
+    return [rank for rank in silent if rank != first] if lost_a_peer else []

@@ -16,6 +16,7 @@ from control.backends.local.outcome import exit_records, record_outcome
 from control.backends.local.processes import TAG, end_tagged, tagged
 from runtime.run_folder import RunFolder
 from runtime.stopping import STOP_SIGNALS
+from runtime.watchdog import Pulses
 
 SECONDS_AFTER_FAILURE = 6  # for the launcher to end the other workers
 
@@ -25,13 +26,14 @@ def supervise(run: RunFolder) -> None:
         signal.signal(number, lambda number, frame: run.request_stop("interrupted"))
     orders = json.loads(sys.stdin.readline())
     for restarts_left in range(orders["max_restarts"], -1, -1):
+        launcher = subprocess.Popen(
+            orders["launcher"], env=os.environ | orders["variables"], stdin=subprocess.DEVNULL
+        )
         try:
-            _attend(run, orders)
+            _attend(run, launcher, orders)
         finally:
-            was_asked = run.stop_file.exists()
+            launcher.kill()  # it would take SIGTERM for the user's request to stop
             end_tagged(orders["variables"][TAG])
-            if not was_asked:  # the launcher has taken our own signal for a request
-                run.stop_file.unlink(missing_ok=True)
             again = record_outcome(run, otherwise="failed", may_restart=restarts_left > 0)
         if not again:
             return
@@ -41,15 +43,13 @@ def supervise(run: RunFolder) -> None:
         run.begin_attempt(**{name: last[name] for name in ("process", "tag", "world_size")})
 
 
-def _attend(run: RunFolder, orders: dict[str, Any]) -> None:
+def _attend(run: RunFolder, launcher: subprocess.Popen[bytes], orders: dict[str, Any]) -> None:
     """Until the workers have ended, or have had their time to."""
     workers, deadline = run.read()["world_size"], math.inf
     # Nothing more is sent, so stdin becomes readable only when `inv` has gone.
     watched = [] if orders["detach"] else [sys.stdin]
-    launcher = subprocess.Popen(
-        orders["launcher"], env=os.environ | orders["variables"], stdin=subprocess.DEVNULL
-    )
-    while time.time() < deadline:
+    pulses = Pulses(run)
+    while time.time() < deadline and not pulses.have_all_stopped():
         if select.select(watched, [], [], 0.1)[0]:
             watched = []
             run.request_stop("interrupted")
