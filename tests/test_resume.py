@@ -64,6 +64,9 @@ def test_from_2_to_3_to_1_workers_in_mid_epoch(project, alone, framework, strate
     rates = [[line["learning_rate"] for line in each.metrics("train")] for each in (run, unbroken)]
     assert rates[0] == rates[1]
     assert run.distance(unbroken) < 1e-5
+    longer = project.call("inv", "resume", run.path.name, "--epochs", 9, "--dry-run").stdout
+    assert json.loads(longer)["command"][-3:] == ["4", "--epochs", "9"]
+    assert "--steps" not in longer
 
 
 @pytest.mark.parametrize(
@@ -98,7 +101,7 @@ def test_on_a_signal_all_save_the_same_step(project, start, framework, strategy,
 
 
 def test_max_restarts_brings_a_killed_run_to_the_same_end(project, start):
-    arguments = [*RUN, "--epochs", "30", "--checkpoint-every", "5"]
+    arguments = [*RUN, "--epochs", "30", "--checkpoint-every", "5", "--keep-checkpoints", "99"]
     process, run = start(
         STARTER, "--max-restarts", "1", arguments=arguments, until="checkpoints/step-10"
     )

@@ -114,6 +114,14 @@ def test_when_fp16_skips_the_first_step_the_momentum_stays_at_zero(flags):
     assert [each["momentum_buffer"].any() for each in optimizers[0].state.values()] == [False] * 2
 
 
+def test_in_bf16_weights_that_see_only_padding_do_not_move(flags):
+    layer = nn.Conv2d(128, 256, 3, stride=2, padding=1)
+    corners = layer.weight[:, :, 0, 0].clone()
+    data = Data([(torch.ones(128, 1, 1) / 128, 1.0)] * 32)
+    train_pytorch(flags("--precision", "bf16"), nn.Sequential(layer, nn.Flatten()), data)
+    assert torch.equal(layer.weight[:, :, 0, 0], corners)
+
+
 def test_batch_normalisation_survives_a_last_batch_of_one(flags, metrics_of):
     train_pytorch(options := flags(), nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)))
     assert [line["samples"] for line in metrics_of(options)] == [8, 8, 1]

@@ -1,5 +1,6 @@
 """`inv resume RUN`."""
 
+import argparse
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +31,10 @@ def resume(context: Context, run: str, **given: Any) -> None:
         raise Refusal(f"{run} is complete, and has no checkpoint. Start a new run with --weights.")
     new = make_job(flags, settings, old.workload, [], framework=old.framework)
     lasting = [each for each in old.arguments if each != "--allow-changed-data"]
+    if old.module and flags.epochs:  # or an earlier step limit would stop it at once
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--steps")
+        lasting = parser.parse_known_args(lasting)[1]
     job = replace(
         old,
         id=run,

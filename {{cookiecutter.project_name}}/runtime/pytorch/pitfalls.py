@@ -36,6 +36,29 @@ def allow_one_value(model: nn.Module, samples: int | None, first_step: bool) -> 
         layer.train()
 
 
+def keep_tiny_convolutions_in_fp32(model: nn.Module) -> None:
+    """On a CPU in bf16, a strided kernel that is larger than its input gets garbage as gradient."""
+    paused: list[nn.Module] = []
+
+    def pause(layer: nn.Conv2d, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        is_tiny = inputs and min(inputs[0].shape[-2:]) < max(layer.kernel_size)
+        if not is_tiny or not torch.is_autocast_enabled("cpu"):
+            return None
+        torch.set_autocast_enabled("cpu", False)
+        paused.append(layer)
+        return (inputs[0].to(layer.weight.dtype),)
+
+    def go_on(*_: object) -> None:
+        if paused:
+            paused.pop()
+            torch.set_autocast_enabled("cpu", True)
+
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1:
+            layer.register_forward_pre_hook(pause)
+            layer.register_forward_hook(go_on)
+
+
 def start_momentum_at_zero(optimizer: torch.optim.Optimizer) -> None:
     """When fp16 skips the first step, fused SGD goes on with uninitialised memory as momentum."""
     for group in optimizer.param_groups:

@@ -19,7 +19,12 @@ from runtime.errors import Refusal
 from runtime.metrics import check_per_sample
 from runtime.plan import Share, derive_seed
 from runtime.pytorch.device import Device
-from runtime.pytorch.pitfalls import allow_one_value, explain_view_error, start_momentum_at_zero
+from runtime.pytorch.pitfalls import (
+    allow_one_value,
+    explain_view_error,
+    keep_tiny_convolutions_in_fp32,
+    start_momentum_at_zero,
+)
 from runtime.pytorch.strategies import Strategy, copy_from_rank_0
 from runtime.team import Floats
 
@@ -53,6 +58,8 @@ class Trainer:
         for parameter in model.parameters():
             if objective.channels_last and parameter.dim() == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        if not device.is_gpu and device.precision != "fp32":
+            keep_tiny_convolutions_in_fp32(model)
         copy_from_rank_0(strategy, [*model.parameters(), *model.buffers()])
 
         self.optimizer = build_optimizer(model)
