@@ -114,12 +114,15 @@ def test_when_fp16_skips_the_first_step_the_momentum_stays_at_zero(flags):
     assert [each["momentum_buffer"].any() for each in optimizers[0].state.values()] == [False] * 2
 
 
-def test_in_bf16_weights_that_see_only_padding_do_not_move(flags):
-    layer = nn.Conv2d(128, 256, 3, stride=2, padding=1)
-    corners = layer.weight[:, :, 0, 0].clone()
-    data = Data([(torch.ones(128, 1, 1) / 128, 1.0)] * 32)
-    train_pytorch(flags("--precision", "bf16"), nn.Sequential(layer, nn.Flatten()), data)
-    assert torch.equal(layer.weight[:, :, 0, 0], corners)
+@pytest.mark.parametrize(("side", "dtype"), [(1, torch.float32), (3, torch.bfloat16)])
+def test_a_strided_kernel_that_is_larger_than_its_input_avoids_bf16(flags, side, dtype):
+    # The garbage that bf16 gives there depends on what is in memory, so the type is what is tested.
+    model = nn.Sequential(nn.Conv2d(2, 2, 3, 2, 1), nn.Flatten(), nn.LazyLinear(1))
+    seen = []
+    for layer in model[1:]:
+        layer.register_forward_hook(lambda layer, inputs, output: seen.append(output.dtype))
+    train_pytorch(flags("--precision", "bf16"), model, Data([(torch.ones(2, side, side), 1.0)] * 8))
+    assert seen[-2:] == [dtype, torch.bfloat16]
 
 
 def test_batch_normalisation_survives_a_last_batch_of_one(flags, metrics_of):
