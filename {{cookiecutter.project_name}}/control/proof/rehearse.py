@@ -110,7 +110,7 @@ def _kill(run: RunFolder, step: int, luck: float, in_a_write: bool) -> str | Non
 
 def _last_step(run: RunFolder, attempt: int) -> int:
     starts = re.findall(
-        rf'^{{"attempt": {attempt}, "step": (\d+),', run.audit_file(0).read_text(), re.M
+        rf'"attempt": {attempt}, "step": (\d+),', run.audit_file(0).read_text(), re.M
     )
     return int(starts[-1]) if starts else 0
 
