@@ -3,9 +3,11 @@
 import ctypes
 import logging
 import math
+import multiprocessing
 import os
 import platform
 import shutil
+import threading
 from pathlib import Path
 
 from runtime.errors import Refusal
@@ -13,6 +15,10 @@ from runtime.errors import Refusal
 log = logging.getLogger(__name__)
 MEGABYTE = 2**20
 SHARED_MEMORY = Path("/dev/shm")
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
 def usable_cores() -> int:
@@ -101,3 +107,14 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+
+
+def die_with_parent() -> None:
+    """For a pool's process, which would otherwise outlive a parent that is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -7,10 +7,8 @@ JPEGs does. tf.data's threads would share Python's lock, and the generators that
 import io
 import mmap
 import multiprocessing
-import os
 import pickle
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -20,6 +18,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from runtime.errors import TrainingError
+from runtime.machine import die_with_parent
 from runtime.plan import Share
 from runtime.samples import Loaded, Reader, unpack
 from runtime.stopping import STOP_SIGNALS
@@ -102,11 +101,5 @@ def _start_process(pool: ReaderPool, on_start: Callable[[], object]) -> None:
     _pool = pool
     for number in STOP_SIGNALS:  # the worker needs us until it has saved
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_die_with_worker, daemon=True).start()
+    die_with_parent()
     on_start()
-
-
-def _die_with_worker() -> None:
-    if worker := multiprocessing.parent_process():
-        worker.join()
-        os._exit(0)

@@ -17,6 +17,7 @@ from control.frameworks import FRAMEWORKS, load_framework
 from control.project import ENVIRONMENTS, ROOT
 from control.settings import Settings
 from runtime.errors import Refusal
+from runtime.machine import user_cache
 
 WITHOUT_HOROVOD = "To train without Horovod, add --strategy native (or STRATEGY=native in .env)."
 
@@ -25,8 +26,7 @@ def training_python(settings: Settings, framework: str, gpu: bool, conda_file: s
     """Where it is, or will be once `prepare` has run."""
     if conda_file:
         key = hashlib.sha256(Path(conda_file).read_bytes()).hexdigest()[:12]
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return cache / "ddl" / "conda" / key / "bin" / "python"
+        return user_cache() / "ddl" / "conda" / key / "bin" / "python"
     if name := os.path.expanduser(settings.training_python):
         if found := shutil.which(ROOT / name if os.sep in name else name):
             return Path(found).absolute()

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from runtime.errors import KnownError
-from runtime.machine import keep_freed_memory, usable_cores
+from runtime.machine import die_with_parent, keep_freed_memory, usable_cores
 
 Result = TypeVar("Result")
 Jobs = Iterable[tuple[tuple[Any, ...], int]]  # each one's arguments, and what it adds to the bar
@@ -53,10 +52,4 @@ def in_parallel(
 def _start_process() -> None:
     keep_freed_memory()
     signal.signal(signal.SIGINT, lambda number, frame: os._exit(1))
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    die_with_parent()

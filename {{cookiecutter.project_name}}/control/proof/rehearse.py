@@ -67,7 +67,6 @@ def _break(
             break
         say(note := f"Killed {moment}.")
         trial.notes.append(note)
-        wait_for_end(run)
         backend.resume(replace(job, processes=next_workers), trial.settings, detach=False)
     if len(run.read()["attempts"]) == 1 and run.read()["status"] == "completed":
         trial.results[f"killing the {name} run"] = "It was over too soon. Raise --epochs."
@@ -109,9 +108,7 @@ def _kill(run: RunFolder, step: int, luck: float, in_a_write: bool) -> str | Non
 
 
 def _last_step(run: RunFolder, attempt: int) -> int:
-    starts = re.findall(
-        rf'"attempt": {attempt}, "step": (\d+),', run.audit_file(0).read_text(), re.M
-    )
+    starts = re.findall(rf'"attempt": {attempt}, "step": (\d+),', run.audit_file(0).read_text())
     return int(starts[-1]) if starts else 0
 
 

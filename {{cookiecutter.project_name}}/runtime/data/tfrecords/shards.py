@@ -16,6 +16,7 @@ from runtime.data.tfrecords.example import IMAGE, LABEL, decode_example
 from runtime.data.tfrecords.index import DAMAGED, Index, index_name
 from runtime.data.tfrecords.records import FRAME_BYTES, read_record, scan_records
 from runtime.errors import Refusal
+from runtime.machine import user_cache
 
 log = logging.getLogger(__name__)
 SPLITS = {"train": ("train",), "validation": ("validation", "valid", "val")}
@@ -86,7 +87,7 @@ def _was_mended(index: Index, shards: list[Path]) -> bool:
 
 
 def _cache_folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = user_cache()
     existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
     if not os.access(existing, os.W_OK):  # as in some containers
         cache = Path(tempfile.gettempdir(), f"cache-{os.getuid()}")
