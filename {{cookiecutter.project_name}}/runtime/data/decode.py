@@ -56,12 +56,16 @@ class Jpeg:
     width: int
     height_at: int  # where the header has it
 
-    def decode(self, box: Box, at_least: int) -> tuple[Pixels, Box]:
+    def down_to(self, box: Box, at_least: int) -> tuple[bytes, int, int]:
+        """A JPEG that ends just below the box, by how much it may be shrunk, and its rows."""
         shrink = next((by for by in (8, 4, 2) if min(box[2:]) >= at_least * by), 1)
-        # Told that the image ends just below the box, the decoder stops there.
+        # Told that the image ends there, a decoder stops there.
         rows = min(self.height, int(box.top + box.height) + 4 * shrink)
         view, at = memoryview(self.content), self.height_at
-        shortened = b"".join([view[:at], rows.to_bytes(2), view[at + 2 :]])
+        return b"".join([view[:at], rows.to_bytes(2), view[at + 2 :]]), shrink, rows
+
+    def decode(self, box: Box, at_least: int) -> tuple[Pixels, Box]:
+        shortened, shrink, rows = self.down_to(box, at_least)
         columns = -(-self.width // shrink) if shrink > 1 else 0
         try:
             pixels = simplejpeg.decode_jpeg(

@@ -1,5 +1,6 @@
 """What the network sees of each picture. Random draws are seeded for each sample by the loader."""
 
+import logging
 import math
 import random
 from dataclasses import dataclass
@@ -9,15 +10,17 @@ from typing import Any
 import cv2
 import numpy as np
 
-from runtime.data.decode import Box, Picture, Pixels
+from runtime.data.decode import Box, Jpeg, Picture, Pixels
 from runtime.data.images import read_pictures
 from runtime.data.resize import centre_crop
 from runtime.data.synthetic import make_synthetic
 from runtime.data.tfrecords.dataset import IMAGENET_CLASSES, read_tfrecords
 from runtime.imagenet.recipes import Recipe
+from runtime.imagenet.turbojpeg import decode_crop, describe
 from runtime.options import Options
 from runtime.samples import Data, Dataset, Sample
 
+log = logging.getLogger(__name__)
 cv2.setNumThreads(0)  # each loader process has one core
 SMALLEST_AREA = 0.08
 WIDEST_SHAPE = 4 / 3
@@ -38,11 +41,16 @@ def random_box(width: int, height: int) -> Box:
 
 
 def random_crop(picture: Picture, size: int) -> Pixels:
-    pixels, box = picture.decode(random_box(picture.width, picture.height), at_least=size)
+    pixels = cut_out(picture, random_box(picture.width, picture.height), at_least=size)
+    return resize_and_flip(pixels, size, random.random() < 0.5)
+
+
+def cut_out(picture: Picture, box: Box, at_least: int) -> Pixels:
+    if isinstance(picture, Jpeg) and (crop := decode_crop(picture, box, at_least)) is not None:
+        return crop
+    pixels, box = picture.decode(box, at_least)
     left, top, across, down = map(int, box)
-    return resize_and_flip(
-        pixels[top : top + down, left : left + across], size, random.random() < 0.5
-    )
+    return pixels[top : top + down, left : left + across]
 
 
 def resize_and_flip(pixels: Any, size: int, flip: bool) -> Any:
@@ -102,6 +110,8 @@ def load_crops(options: Options, recipe: Recipe) -> Data:
         train, validation, classes = read_tfrecords(options.data, options.first_label)
     else:
         train, validation, classes = read_pictures(options.data)
+    if options.data is not None:
+        log.info(describe())
     return Data(
         RandomCrops(train, options, recipe),
         None if validation is None else CentreCrops(validation, options.image_size),
