@@ -40,6 +40,7 @@ FILES_OF = {
     "template": ["workloads/*_experiment", "tests/test_starters.py", "docs/example.md"],
     "imagenet": [
         "workloads/*_imagenet",
+        "environments/install_turbojpeg.py",
         "runtime/imagenet",
         "runtime/data/tfrecords",
         "control/preparation",

@@ -170,6 +170,7 @@ def test_keras_fit_with_slurms_resolver_goes_on_from_its_backup(on_slurm, tmp_pa
 @pytest.mark.full
 def test_the_environment_is_built_once_and_needs_no_internet_on_the_nodes(on_slurm, alone):
     cache = {"XDG_CACHE_HOME": Path.home() / ".cache", "UV_OFFLINE": 1, "DDL_TRAINING_PYTHON": ""}
+    cache["DDL_TURBOJPEG"] = 0  # its download would leave this machine
     run = on_slurm.submit(starter("pytorch"), "--node-count", 2, arguments=TWENTY_STEPS, **cache)
     assert "Building the environment" in run.output
     assert run.distance(alone("pytorch_experiment", *TWENTY_STEPS)) < 1e-5

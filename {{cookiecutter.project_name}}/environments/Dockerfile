@@ -45,6 +45,10 @@ RUN python3 -m venv /opt/training \
 COPY environments/ environments/
 RUN XDG_CACHE_HOME=/opt/build/cache python environments/build_horovod.py ${GPU:+--gpu} \
     && rm -rf /opt/build/cache
+{%- if project.imagenet %}
+# Only for speed, so the build goes on without it.
+RUN python environments/install_turbojpeg.py || true
+{%- endif %}
 
 WORKDIR /project
 # The base image may have one, which would come before a job's command.

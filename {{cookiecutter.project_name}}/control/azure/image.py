@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from control.environment.pins import base_image, horovod_build_files, requirements, training_group
+from control.environment.pins import (
+    base_image,
+    horovod_build_files,
+    optional_installers,
+    requirements,
+    training_group,
+)
 from control.project import ENVIRONMENTS
 from runtime.errors import Refusal
 
@@ -38,6 +44,7 @@ class Recipe:
             arguments["HOROVOD"] = "1" if horovod else ""
         else:
             dockerfile = ENVIRONMENTS / "Dockerfile"
+            files |= optional_installers()
             base = base_image(framework, gpu)
             arguments |= {"BASE_IMAGE": base, "FRAMEWORK": framework, "EXTRA_GROUP": extra}
             # Only the pins, so that another edit of pyproject.toml does not mean a new image.

@@ -13,7 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from control.cli import say
-from control.environment.pins import requirements, training_group, write_conda_files
+from control.environment.pins import (
+    optional_installers,
+    requirements,
+    training_group,
+    write_conda_files,
+)
 from control.frameworks import FRAMEWORKS, load_framework
 from control.project import ENVIRONMENTS, ROOT
 from control.settings import Settings
@@ -102,6 +107,8 @@ def _install(python: Path, groups: list[str], imports: str) -> None:
             _run([sys.executable, "-m", "venv", str(folder)], f"Could not create {folder}.")
         uv = [sys.executable, "-m", "uv", "pip", "install", f"--python={python}"]
         _run([*uv, *requirements(*groups)], "Installing failed; check the pins in pyproject.toml.")
+        for script in optional_installers():
+            subprocess.run([python, ROOT / script], stdout=sys.stderr)
         # uv leaves no bytecode. Make it once here, or every worker would at the same time.
         writing = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
         subprocess.run([python, "-c", f"import {imports}"], env=writing, capture_output=True)

@@ -47,6 +47,12 @@ def horovod_build_files() -> dict[str, bytes]:
     return {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in paths}
 
 
+def optional_installers() -> dict[str, bytes]:
+    """Scripts that add what pip cannot, by path in the project. Training works if one fails."""
+    paths = sorted(ENVIRONMENTS.glob("install_*.py"))
+    return {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in paths}
+
+
 def render_conda_file(framework: str, gpu: bool) -> str:
     conda = _read_project()["tool"]["conda"]
     packages = conda["packages"] + (conda[f"{framework}-gpu"] if gpu else [])

@@ -11,7 +11,12 @@ from control.backends.slurm.settings import Slurm
 from control.backends.slurm.shell import Shell, quote_path
 from control.backends.slurm.store import ShellStore
 from control.cli import say
-from control.environment.pins import horovod_build_files, requirements, training_group
+from control.environment.pins import (
+    horovod_build_files,
+    optional_installers,
+    requirements,
+    training_group,
+)
 from control.frameworks import load_framework
 from control.job import Job
 from control.settings import Settings
@@ -141,6 +146,8 @@ def _build_for(job: Job, settings: Settings) -> Build | None:
         pins = requirements(training_group(job.framework, bool(slurm.gpus)), "horovod")
         files["requirements.txt"], commands = "\n".join(pins).encode(), [WITH_UV]
         python = "python/bin/python"
+        files |= optional_installers()
+        commands += [f"{python} {shlex.quote(script)}" for script in optional_installers()]
         # uv leaves no bytecode, and every worker would make it at once on the shared disk.
         commands += [f"{python} -c 'import {load_framework(job.framework).IMPORTS}' &>/dev/null"]
     if horovod:
