@@ -1,70 +1,153 @@
-"""Our training loader beside torchvision's ImageFolder with Pillow, in images per CPU-second.
+"""Our training loaders beside their peers, in images per CPU-second, on real JPEGs.
 
-Each runs in a DataLoader with a process for each core, on the same real JPEGs, in batches of 32.
+Each loader has a process or thread for each core, and all of its CPU time counts. They are started
+once, and then take short turns. loader_rows.py has their settings.
 """
 
 import argparse
-import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
-from commands import inv, python
-from imagenet_tars import read_samples, write_tars
+from commands import inv
+from imagenet_tars import read_samples
+
+sys.path.insert(0, os.getcwd())
+from control.frameworks import load_framework
+from runtime.data.tfrecords.dataset import read_tfrecords
+from runtime.imagenet import turbojpeg
+
+HERE = Path(__file__).parent
+DALI_VERSION = "2.4.0"
+DALI = HERE.parent / ".build" / f"dali-{DALI_VERSION}"
+BASELINE = "ImageFolder with Pillow, floats"
+TORCH, TENSORFLOW = (load_framework(name).VARIABLES for name in ("pytorch", "tensorflow"))
+# A row's loader in loader_rows.py, and its environment variables.
+Rows = dict[str, tuple[str, dict[str, str]]]
+PEERS: Rows = {
+    BASELINE: ("floats", {}),
+    "ImageFolder with Pillow, uint8": ("uint8", {}),
+    "torchvision v2": ("v2", {}),
+    "tf.data": ("tf.data", {}),
+    "DALI on CPU": ("dali", {"PYTHONPATH": str(DALI)}),
+}
+OURS: Rows = {
+    "Ours, PyTorch": ("pytorch", TORCH),
+    "Ours, Keras": ("keras", TENSORFLOW),
+    "Ours, PyTorch, fallback decoder": ("pytorch", TORCH | {"DDL_TURBOJPEG": "0"}),
+}
 
 
-def time_image_folder(folder: Path, as_floats: bool) -> float:
-    from torch.utils.data import DataLoader
-    from torchvision import datasets, transforms
+class Row:
+    def __init__(self, loader: str, variables: dict[str, str], data: Path, stack: ExitStack):
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self.errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        process = subprocess.Popen(
+            [sys.executable, HERE / "loader_rows.py", loader, data],
+            env=os.environ | variables | {"CUDA_VISIBLE_DEVICES": "", "DDL_RUN_DIR": folder},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.errors,
+            text=True,
+        )
+        self.process = stack.enter_context(process)
 
-    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
-    if as_floats:  # as PyTorch's own ImageNet example does
-        steps += [transforms.ToTensor(), transforms.Normalize([0.45] * 3, [0.225] * 3)]
-    else:
-        steps += [transforms.PILToTensor()]
-    images = datasets.ImageFolder(folder / "train", transforms.Compose(steps))
-    before = sum(os.times()[:4])
-    loader = DataLoader(images, 32, shuffle=True, num_workers=os.cpu_count() or 1)
-    count = sum(len(labels) for _, labels in loader)
-    return count / (sum(os.times()[:4]) - before)
+    def start(self, seconds: float) -> None:
+        print(seconds, file=self.process.stdin, flush=True)
+
+    def result(self) -> float:
+        for line in self.process.stdout or ():
+            if line.startswith("speed "):
+                return float(line.split()[1])
+        self.errors.seek(0)
+        sys.exit(self.errors.read())
 
 
-def time_ours(folder: Path, *flags: str) -> float:
-    result = json.loads(inv("data.speed", "--data", folder, "--json", *flags).stdout)
-    return result["samples"] / result["cpu_seconds"]
+def install_dali() -> bool:
+    """Apart from the project's packages, since only this benchmark needs it."""
+    if DALI.exists():
+        return True
+    unfinished = DALI.with_name("dali-unfinished")
+    uv = [sys.executable, "-m", "uv", "pip", "install", f"--python={sys.executable}"]
+    if subprocess.run(
+        [*uv, f"--target={unfinished}", f"nvidia-dali-cuda120=={DALI_VERSION}"]
+    ).returncode:
+        return False
+    unfinished.rename(DALI)
+    return True
+
+
+def write_folders(root: Path, images: dict[str, bytes]) -> None:
+    for name, content in images.items():
+        (root / "train" / name).mkdir(parents=True)
+        (root / "train" / name / "image.JPEG").write_bytes(content)
+
+
+def write_small(originals: Path, small: Path) -> None:
+    """TFRecords, and the very same JPEGs as files for the peers that are faster with those."""
+    flags = ["--data", originals, "--target-dir", small, "--short-side", 256]
+    inv("storage.tfrecords.generate-tf-records", *flags)
+    records, _, classes = read_tfrecords(small, None)
+    samples = (records[index] for index in range(len(records)))
+    write_folders(small, {classes[label]: jpeg.content for jpeg, label in samples})
+
+
+def measure(rows: Rows, data: Path, turns: int, seconds: float) -> dict[str, list[float]]:
+    speeds: dict[str, list[float]] = {name: [] for name in rows}
+    with ExitStack() as stack:
+        running = {name: Row(*row, data, stack) for name, row in rows.items()}
+        for row in running.values():  # all start up and warm up at once, untimed
+            row.start(seconds)
+        for row in running.values():
+            row.result()
+        for _ in range(turns):
+            for name, row in running.items():
+                row.start(seconds)
+                speeds[name].append(row.result())
+    return speeds
+
+
+def show(title: str, speeds: dict[str, list[float]]) -> None:
+    """A ratio is taken within each turn, since the machine's speed drifts."""
+
+    def summary(values: list[float], digits: int) -> str:
+        middle, low, high = statistics.median(values), min(values), max(values)
+        return f"{middle:5.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+    best = max(PEERS.keys() & speeds.keys(), key=lambda name: statistics.median(speeds[name]))
+    print(f"\n{title:33}{'Images per CPU-second':24}{'Times ImageFolder':24}Times {best}")
+    for name, own in speeds.items():
+        ratios = (
+            summary([mine / theirs for mine, theirs in zip(own, speeds[peer], strict=True)], 2)
+            for peer in (BASELINE, best)
+        )
+        print(
+            f"{name:33}" + "".join(f"{cell:24}" for cell in (summary(own, 0), *ratios)), flush=True
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("samples", type=Path, help=read_samples.__doc__)
-    parser.add_argument("--copies", type=int, default=4)
-    parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--peer", choices=["floats", "uint8"], help=argparse.SUPPRESS)
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1, help="of each row in each turn")
     options = parser.parse_args()
-    if options.peer:
-        print(time_image_folder(options.samples, options.peer == "floats"))
-        return
-
-    train = {name: one * options.copies for name, one in read_samples(options.samples).items()}
+    rows = PEERS | OURS
+    if not install_dali():
+        print("DALI's row is missing: it could not be installed, for the reason above.")
+        del rows["DALI on CPU"]
+    print(turbojpeg.describe())
     with tempfile.TemporaryDirectory() as scratch:
-        data = write_tars(Path(scratch), train, {})
-        inv("storage.image.prepare-imagenet", "--target-dir", data)
-        inv("storage.tfrecords.generate-tf-records", "--data", data, "--short-side", 256)
-        keras, small = ["--workload", "tensorflow_imagenet"], ["--tfrecords", "--epochs", "3"]
-        rows = {
-            "ImageFolder": lambda: float(python(__file__, data, "--peer", "floats").stdout),
-            "ImageFolder, uint8": lambda: float(python(__file__, data, "--peer", "uint8").stdout),
-            "Ours, PyTorch, JPEGs": lambda: time_ours(data),
-            "Ours, PyTorch, TFRecords at 256": lambda: time_ours(data, *small),
-            "Ours, Keras, JPEGs": lambda: time_ours(data, *keras),
-            "Ours, Keras, TFRecords at 256": lambda: time_ours(data, *keras, *small),
-        }
-        turns = [[measure() for measure in rows.values()] for _ in range(options.turns)]
-    baseline = statistics.median(turn[0] for turn in turns)
-    for name, speeds in zip(rows, zip(*turns, strict=True), strict=True):
-        middle, spread = statistics.median(speeds), f"{min(speeds):.0f} to {max(speeds):.0f}"
-        print(f"{name:32} {middle:5.0f} ({spread})  {middle / baseline:.2f}x")
+        originals, small = Path(scratch, "originals"), Path(scratch, "small")
+        samples = read_samples(options.samples)
+        write_folders(originals, {name: images[0] for name, images in samples.items()})
+        write_small(originals, small)
+        for title, data in (("Original JPEGs", originals), ("Short side 256", small)):
+            show(title, measure(rows, data, options.turns, options.seconds))
 
 
 if __name__ == "__main__":

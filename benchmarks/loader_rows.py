@@ -1,0 +1,161 @@
+"""One row of loader.py: a loader that stays alive, and is timed for each line of input.
+
+Every loader gives endless batches of 32 random crops, resized to 224 and flipped at random.
+"""
+
+import itertools
+import os
+import runpy
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, os.getcwd())
+from runtime.machine import keep_freed_memory, usable_cores
+
+BATCH, SIZE, AREA, SHAPE = 32, 224, (0.08, 1.0), (3 / 4, 4 / 3)
+READ_AHEAD = 8  # batches that a loader may have made while it waited for its turn
+
+
+def cpu_seconds() -> float:
+    own = psutil.Process()
+    return sum(sum(each.cpu_times()[:2]) for each in [own, *own.children(recursive=True)])
+
+
+def serve(batch_sizes: Iterable[int]) -> None:
+    """Each line of input gives the seconds to run for. The answer is in images per CPU-second."""
+    sizes = iter(batch_sizes)
+    for line in sys.stdin:
+        sum(itertools.islice(sizes, READ_AHEAD))
+        before, end, images = cpu_seconds(), time.monotonic() + float(line), 0
+        while not images or time.monotonic() < end:
+            images += next(sizes)
+        print("speed", images / (cpu_seconds() - before), flush=True)
+
+
+def ours(workload: str, data: Path) -> None:
+    """The workload itself, as `inv data.speed` starts it."""
+    from runtime import loader_speed
+
+    def time_loader(run, loaded):
+        serve(len(share.ids) for share, _ in loaded)
+        run.finish()
+
+    loader_speed.time_loader = time_loader
+    sys.argv[1:] = ["--time-loader", f"--data={data}", "--epochs=10000", f"--batch-size={BATCH}"]
+    sys.argv += [f"--loader-processes={usable_cores()}"]
+    sys.argv += ["--tfrecords"] * (data / "tfrecords").is_dir()
+    runpy.run_module(f"workloads.{workload}.train", run_name="__main__")
+
+
+def serve_data_loader(images) -> None:
+    from torch.utils.data import DataLoader, RandomSampler
+
+    endless = RandomSampler(images, num_samples=10**9)
+    loader = DataLoader(images, BATCH, sampler=endless, num_workers=usable_cores())
+    serve(len(labels) for _, labels in loader)
+
+
+def image_folder(data: Path, as_floats: bool) -> None:
+    from torchvision import datasets, transforms
+
+    steps = [transforms.RandomResizedCrop(SIZE), transforms.RandomHorizontalFlip()]
+    if as_floats:  # as PyTorch's own ImageNet example does
+        steps += [transforms.ToTensor(), transforms.Normalize([0.45] * 3, [0.225] * 3)]
+    else:
+        steps += [transforms.PILToTensor()]
+    serve_data_loader(datasets.ImageFolder(data / "train", transforms.Compose(steps)))
+
+
+def torchvision_v2(data: Path) -> None:
+    from torchvision import datasets, io
+    from torchvision.transforms import v2
+
+    def read(path: str):
+        return io.decode_image(io.read_file(path), io.ImageReadMode.RGB)
+
+    keep_freed_memory()
+    steps = v2.Compose([v2.RandomResizedCrop(SIZE, antialias=False), v2.RandomHorizontalFlip()])
+    serve_data_loader(datasets.ImageFolder(data / "train", steps, loader=read))
+
+
+def tf_data(data: Path) -> None:
+    """With the decoder's two faster and less exact settings, which ours does not use."""
+    import tensorflow as tf
+
+    def parse(record):
+        kinds = {"image/encoded": tf.string, "image/class/label": tf.int64}
+        features = {name: tf.io.FixedLenFeature([], kind) for name, kind in kinds.items()}
+        example = tf.io.parse_single_example(record, features)
+        return crop(*(example[name] for name in kinds))
+
+    def crop(jpeg, label):
+        start, size, _ = tf.image.sample_distorted_bounding_box(
+            tf.io.extract_jpeg_shape(jpeg),
+            tf.zeros([1, 0, 4]),
+            min_object_covered=0,
+            aspect_ratio_range=SHAPE,
+            area_range=AREA,
+            max_attempts=10,
+            use_image_if_no_bounding_boxes=True,
+        )
+        window = tf.concat([start[:2], size[:2]], 0)
+        pixels = tf.io.decode_and_crop_jpeg(
+            jpeg, window, channels=3, fancy_upscaling=False, dct_method="INTEGER_FAST"
+        )
+        pixels = tf.cast(tf.image.resize(pixels, (SIZE, SIZE)), tf.uint8)
+        return tf.image.random_flip_left_right(pixels), label
+
+    def read(path, label):
+        return crop(tf.io.read_file(path), label)
+
+    keep_freed_memory()
+    if shards := sorted(map(str, data.glob("tfrecords/train-*"))):
+        source, load = tf.data.TFRecordDataset(shards), parse
+    else:
+        paths = sorted(map(str, data.glob("train/*/*")))
+        source, load = tf.data.Dataset.from_tensor_slices((paths, tf.range(len(paths)))), read
+    samples = source.repeat().shuffle(1000).map(load, usable_cores(), deterministic=False)
+    serve(len(labels) for _, labels in samples.batch(BATCH, drop_remainder=True).prefetch(2))
+
+
+def dali(data: Path) -> None:
+    """With the decoder's faster and less exact transform, which ours does not use."""
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(batch_size=BATCH, num_threads=usable_cores(), device_id=None)
+    def crops():
+        jpegs, labels = fn.readers.file(file_root=str(data / "train"), random_shuffle=True)
+        pixels = fn.decoders.image_random_crop(
+            jpegs, random_area=AREA, random_aspect_ratio=SHAPE, use_fast_idct=True
+        )
+        flip = fn.random.coin_flip()
+        return fn.resize_crop_mirror(
+            pixels, size=(SIZE, SIZE), mirror=flip, antialias=False
+        ), labels
+
+    def sizes() -> Iterator[int]:
+        pipeline = crops()
+        while True:
+            yield len(pipeline.run()[0])
+
+    keep_freed_memory()
+    serve(sizes())
+
+
+LOADERS: dict[str, Callable[[Path], None]] = {
+    "floats": partial(image_folder, as_floats=True),
+    "uint8": partial(image_folder, as_floats=False),
+    "v2": torchvision_v2,
+    "tf.data": tf_data,
+    "dali": dali,
+    "pytorch": partial(ours, "pytorch_imagenet"),
+    "keras": partial(ours, "tensorflow_imagenet"),
+}
+
+if __name__ == "__main__":
+    LOADERS[sys.argv[1]](Path(sys.argv[2]))
