@@ -19,11 +19,12 @@ from urllib.request import urlopen
 
 from backports import zstd
 
-# By system and processor: the package, and its SHA-256.
+# By system and processor: the package, and its SHA-256. On x86, 3.2 asks the processor for its
+# features with every image, which is slow in a virtual machine.
 PACKAGES = {
     "Linux x86_64": (
-        "linux-64/libjpeg-turbo-3.2.0-hb03c661_1",
-        "bba8538e6538ed58a8479b332337b96986561f975d06cfa2039a016c2d246ee4",
+        "linux-64/libjpeg-turbo-3.1.4.1-hb03c661_0",
+        "10056646c28115b174de81a44e23e3a0a3b95b5347d2e6c45cc6d49d35294256",
     ),
     "Linux aarch64": (
         "linux-aarch64/libjpeg-turbo-3.2.0-he30d5cf_1",
