@@ -130,6 +130,13 @@ def test_a_cut_off_image_is_named(kind):
             open_picture(damaged, "half.JPEG")
 
 
+def test_damage_that_stops_the_decoder_after_a_warning_gives_no_pixels():
+    head, scan, last = encode(texture(200, 100), progressive=True).rpartition(b"\xff\xda")
+    picture = open_picture(head + b"stray bytes" + b"\xff\xd8" + scan + last, "torn.JPEG")
+    with pytest.raises(BadSample, match="torn.JPEG is a damaged image"):
+        picture.decode(Box(0, 0, 200, 50), 50)
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_an_image_above_the_pixel_limit_is_refused_before_it_is_decoded(kind, monkeypatch):
     monkeypatch.setattr(decode, "MAX_PIXELS", 1000)

@@ -19,6 +19,8 @@ MAX_PIXELS = 100_000_000
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 USUAL_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 START_OF_SCAN = 0xDA
+UNWRITTEN = b"\x00\xff\x01\xfe\x02\xfd" * 2  # no real image ends in these four pixels
+PADDING = bytes(3072)  # within so many bytes of the end, libjpeg-turbo takes a slower path
 
 
 class Box(NamedTuple):
@@ -62,21 +64,25 @@ class Jpeg:
         # Told that the image ends there, a decoder stops there.
         rows = min(self.height, int(box.top + box.height) + 4 * shrink)
         view, at = memoryview(self.content), self.height_at
-        return b"".join([view[:at], rows.to_bytes(2), view[at + 2 :]]), shrink, rows
+        return b"".join([view[:at], rows.to_bytes(2), view[at + 2 :], PADDING]), shrink, rows
 
     def decode(self, box: Box, at_least: int) -> tuple[Pixels, Box]:
         shortened, shrink, rows = self.down_to(box, at_least)
-        columns = -(-self.width // shrink) if shrink > 1 else 0
+        height, width = -(-rows // shrink), -(-self.width // shrink)
+        buffer = np.empty(height * width * 3, np.uint8)
+        # After a warning, simplejpeg hides an error that has left the last rows unwritten.
+        buffer.data[-len(UNWRITTEN) :] = mark = UNWRITTEN[: len(buffer)]
         try:
             pixels = simplejpeg.decode_jpeg(
                 shortened,
-                min_width=columns,
-                min_height=columns and -(-rows // shrink),
+                min_width=width if shrink > 1 else 0,
+                min_height=height if shrink > 1 else 0,
+                buffer=buffer,
                 strict=False,
             )
         except ValueError:  # Pillow takes rarer kinds too, or says what is wrong
             return _decode_with_pillow(self.content, self.name), box
-        if columns and pixels.shape[1] != columns:
+        if pixels.shape[:2] != (height, width) or buffer.data[-len(mark) :] == mark:
             return _decode_with_pillow(self.content, self.name), box
         return pixels, Box(*(length / shrink for length in box))
 

@@ -1,6 +1,7 @@
 """TFRecord shards as a data set. A sample's id is its position in the sorted shards."""
 
 import logging
+import os
 from bisect import bisect_right
 from pathlib import Path
 
@@ -37,9 +38,12 @@ class Records:
         first = self.first_ids[shard]
         name = f"{self.shards[shard]}: record {sample - first + 1}"
         try:
-            with open(self.shards[shard], "rb", buffering=0) as file:
+            file = os.open(self.shards[shard], os.O_RDONLY)  # open() takes twice as long
+            try:
                 offset = self.starts.item(sample) - self.starts.item(first)
-                content = read_record(file.fileno(), offset, self.index.lengths.item(sample))
+                content = read_record(file, offset, self.index.lengths.item(sample))
+            finally:
+                os.close(file)
         except OSError as error:  # not one sample's fault, so it is never skipped
             raise TrainingError(f"{name} cannot be read: {error.strerror}.") from error
         if content is None:
