@@ -9,13 +9,16 @@ import mmap
 import multiprocessing
 import pickle
 import signal
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime.errors import TrainingError
 from runtime.machine import die_with_parent
@@ -25,8 +28,11 @@ from runtime.stopping import STOP_SIGNALS
 
 PREFETCH = 2  # shares per process
 SLOT_BYTES = 2**28  # only what is written takes memory; what does not fit goes through a pipe
+SPARE_SLOTS = 4  # so many shares can be in use where they lie; any more are copied out
+ALIGNMENT = 64  # of each array, as the frameworks want it
 Parcel = tuple[bytes, list[slice]]  # a pickle, and where in the slot its arrays are
 _pool: "ReaderPool"  # in a reader process
+_filling: "_Filling | None" = None
 
 
 class ReaderPool:
@@ -39,10 +45,12 @@ class ReaderPool:
         on_arrival: Callable[[Loaded], Loaded] = lambda loaded: loaded,  # in a thread of ours
     ) -> None:
         self.reader, self.pickler, self.on_arrival = reader, pickler, on_arrival
-        self.slots = [mmap.mmap(-1, SLOT_BYTES) for _ in range(processes * PREFETCH)]
+        self.ahead = processes * PREFETCH
+        self.slots = [mmap.mmap(-1, SLOT_BYTES) for _ in range(self.ahead + SPARE_SLOTS)]
         self.free_slots: SimpleQueue[int] = SimpleQueue()
+        self.spare_slots: SimpleQueue[int] = SimpleQueue()
         for slot in range(len(self.slots)):
-            self.free_slots.put(slot)
+            (self.free_slots if slot < self.ahead else self.spare_slots).put(slot)
         fork = multiprocessing.get_context("fork")
         self.processes = ProcessPoolExecutor(processes, fork, _start_process, (self, on_start))
         self.processes.submit(int).result()  # the first task starts them
@@ -55,7 +63,7 @@ class ReaderPool:
                 slot = self.free_slots.get()
                 parcel = self.processes.submit(_read, share, slot)
                 waiting.append(self.collector.submit(self._collect, parcel, slot))
-                if len(waiting) == len(self.slots):
+                if len(waiting) == self.ahead:
                     yield waiting.popleft().result()
             while waiting:
                 yield waiting.popleft().result()
@@ -74,22 +82,67 @@ class ReaderPool:
     def _collect(self, parcel: Future[Parcel], slot: int) -> Loaded:
         try:
             pickled, places = parcel.result()
-            copies = [np.frombuffer(self.slots[slot], np.uint8)[place].copy() for place in places]
-        finally:
+        except BaseException:
             self.free_slots.put(slot)
-        return self.on_arrival(unpack(pickle.loads(pickled, buffers=copies)))
+            raise
+        return self.on_arrival(unpack(pickle.loads(pickled, buffers=self._take(slot, places))))
+
+    def _take(self, slot: int, places: list[slice]) -> list[NDArray[np.uint8]]:
+        """A spare stands in for the slot until the last array in it has been dropped."""
+        whole = np.frombuffer(self.slots[slot], np.uint8)
+        arrays = [whole[place] for place in places]
+        try:
+            self.free_slots.put(self.spare_slots.get_nowait())
+            weakref.finalize(whole, self.spare_slots.put, slot)
+        except Empty:
+            arrays = [array.copy() for array in arrays]
+            self.free_slots.put(slot)
+        return arrays
+
+
+class _Filling:
+    """The slot that a reader process is writing to."""
+
+    def __init__(self, slot: mmap.mmap) -> None:
+        self.memory, self.used = np.frombuffer(slot, np.uint8), 0
+
+    def reserve(self, size: int) -> slice | None:
+        if self.used + size > SLOT_BYTES:
+            return None
+        place = slice(self.used, self.used + size)
+        self.used += size + -size % ALIGNMENT
+        return place
+
+    def put(self, content: memoryview) -> slice | None:
+        """Where it is in the slot, into which it is copied unless `stack` has made it there."""
+        array = np.frombuffer(content, np.uint8)
+        if 0 <= (start := array.ctypes.data - self.memory.ctypes.data) < SLOT_BYTES:
+            return slice(start, start + len(array))
+        if place := self.reserve(len(array)):
+            self.memory[place] = array
+        return place
+
+
+def stack(arrays: Sequence[Any]) -> NDArray[Any]:
+    """As np.stack. In a reader process, the arrays go straight to where they are handed over."""
+    first = arrays[0]
+    alike = all(type(each) is np.ndarray and each.dtype == first.dtype for each in arrays)
+    numbers = alike and first.dtype.kind in "biuf" and first.dtype.isnative
+    if numbers and _filling and (place := _filling.reserve(len(arrays) * first.nbytes)):
+        batch = _filling.memory[place].view(first.dtype).reshape(len(arrays), *first.shape)
+        return np.stack(arrays, out=batch)
+    return np.stack(arrays)
 
 
 def _read(share: Share, slot: int) -> Parcel:
+    global _filling
+    _filling = filling = _Filling(_pool.slots[slot])
     places: list[slice] = []
 
     def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-        start = places[-1].stop if places else 0
-        place = slice(start, start + buffer.raw().nbytes)
-        if place.stop <= SLOT_BYTES:
-            _pool.slots[slot][place] = buffer.raw()
+        if place := filling.put(buffer.raw()):
             places.append(place)
-        return place.stop > SLOT_BYTES
+        return place is None
 
     pickled = io.BytesIO()
     _pool.pickler(pickled, 5, buffer_callback=keep_in_pickle).dump(_pool.reader[share])

@@ -14,7 +14,7 @@ from tensorflow.python.eager.context import context
 from runtime import machine
 from runtime.keras.device import Device
 from runtime.plan import Share
-from runtime.readers import PREFETCH, ReaderPool
+from runtime.readers import PREFETCH, ReaderPool, stack
 from runtime.run import Run
 from runtime.samples import Data, Loaded, Reader, unpack
 
@@ -90,5 +90,5 @@ def _stack(samples: list[Any]) -> Any:
         return {key: _stack([sample[key] for sample in samples]) for key in first}
     if isinstance(first, tuple):
         return tuple(_stack(list(column)) for column in zip(*samples, strict=True))
-    stacked = np.stack(samples)
+    stacked = stack(samples)
     return stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked
