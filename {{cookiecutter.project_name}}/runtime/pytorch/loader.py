@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from runtime import machine
 from runtime.plan import Share
 from runtime.pytorch.device import Device, seed_host_generators
-from runtime.readers import ReaderPool
+from runtime.readers import ReaderPool, stack
 from runtime.run import Run
 from runtime.samples import Data, Loaded, Reader, Sample, unpack
 
@@ -46,7 +46,7 @@ class Loader:
 def _stack(samples: list[Sample]) -> list[Any]:
     """As default_collate, which would first make a tensor of each array."""
     return [
-        torch.from_numpy(np.stack(column))
+        torch.from_numpy(stack(column))
         if isinstance(column[0], np.ndarray)
         else default_collate(list(column))
         for column in zip(*samples, strict=True)
