@@ -46,6 +46,7 @@ FILES_OF = {
         "control/preparation",
         "control/tasks/storage.py",
         "tests/test_imagenet.py",
+        "tests/test_turbojpeg.py",
         "docs/imagenet.md",
     ],
     # What both of those need, and a benchmark does not.
@@ -69,6 +70,7 @@ FILES_OF = {
         "control/sample_data.py",
         "control/tasks/data.py",
         "tests/test_data.py",
+        "tests/test_readers.py",
         "tests/test_checkpoints.py",
         "docs/checkpoints.md",
         "docs/your-model.md",
