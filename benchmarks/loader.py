@@ -33,6 +33,7 @@ PEERS: Rows = {
     "ImageFolder with Pillow, uint8": ("uint8", {}),
     "torchvision v2": ("v2", {}),
     "tf.data": ("tf.data", {}),
+    "tf.data, decoding as exactly": ("tf.data-exact", {}),
     "DALI on CPU": ("dali", {"PYTHONPATH": str(DALI)}),
 }
 OURS: Rows = {
@@ -134,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("samples", type=Path, help=read_samples.__doc__)
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1, help="of each row in each turn")
+    parser.add_argument("--seconds", type=float, default=0.7, help="the least for a row's turn")
     options = parser.parse_args()
     rows = PEERS | OURS
     if not install_dali():

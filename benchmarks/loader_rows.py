@@ -18,7 +18,8 @@ sys.path.insert(0, os.getcwd())
 from runtime.machine import keep_freed_memory, usable_cores
 
 BATCH, SIZE, AREA, SHAPE = 32, 224, (0.08, 1.0), (3 / 4, 4 / 3)
-READ_AHEAD = 8  # batches that a loader may have made while it waited for its turn
+# Batches that a loader may have made while it waited for its turn.
+READ_AHEAD = 2 * usable_cores() + 4
 
 
 def cpu_seconds() -> float:
@@ -32,7 +33,7 @@ def serve(batch_sizes: Iterable[int]) -> None:
     for line in sys.stdin:
         sum(itertools.islice(sizes, READ_AHEAD))
         before, end, images = cpu_seconds(), time.monotonic() + float(line), 0
-        while not images or time.monotonic() < end:
+        while images < 2 * READ_AHEAD * BATCH or time.monotonic() < end:
             images += next(sizes)
         print("speed", images / (cpu_seconds() - before), flush=True)
 
@@ -83,8 +84,8 @@ def torchvision_v2(data: Path) -> None:
     serve_data_loader(datasets.ImageFolder(data / "train", steps, loader=read))
 
 
-def tf_data(data: Path) -> None:
-    """With the decoder's two faster and less exact settings, which ours does not use."""
+def tf_data(data: Path, exact: bool) -> None:
+    """Unless `exact`, with two shortcuts of the decoder that ours does not take."""
     import tensorflow as tf
 
     def parse(record):
@@ -104,8 +105,9 @@ def tf_data(data: Path) -> None:
             use_image_if_no_bounding_boxes=True,
         )
         window = tf.concat([start[:2], size[:2]], 0)
+        method = "INTEGER_ACCURATE" if exact else "INTEGER_FAST"
         pixels = tf.io.decode_and_crop_jpeg(
-            jpeg, window, channels=3, fancy_upscaling=False, dct_method="INTEGER_FAST"
+            jpeg, window, channels=3, fancy_upscaling=exact, dct_method=method
         )
         pixels = tf.cast(tf.image.resize(pixels, (SIZE, SIZE)), tf.uint8)
         return tf.image.random_flip_left_right(pixels), label
@@ -119,7 +121,10 @@ def tf_data(data: Path) -> None:
     else:
         paths = sorted(map(str, data.glob("train/*/*")))
         source, load = tf.data.Dataset.from_tensor_slices((paths, tf.range(len(paths)))), read
-    samples = source.repeat().shuffle(1000).map(load, usable_cores(), deterministic=False)
+    options = tf.data.Options()
+    options.threading.max_intra_op_parallelism = 1
+    source = source.with_options(options)
+    samples = source.repeat().shuffle(1000).map(load, tf.data.AUTOTUNE, deterministic=False)
     serve(len(labels) for _, labels in samples.batch(BATCH, drop_remainder=True).prefetch(2))
 
 
@@ -151,7 +156,8 @@ LOADERS: dict[str, Callable[[Path], None]] = {
     "floats": partial(image_folder, as_floats=True),
     "uint8": partial(image_folder, as_floats=False),
     "v2": torchvision_v2,
-    "tf.data": tf_data,
+    "tf.data": partial(tf_data, exact=False),
+    "tf.data-exact": partial(tf_data, exact=True),
     "dali": dali,
     "pytorch": partial(ours, "pytorch_imagenet"),
     "keras": partial(ours, "tensorflow_imagenet"),
