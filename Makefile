@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A generated project whose environment the tests and benchmarks borrow.
 PROJECT := .build/project
+GPU_PROJECT := .build/gpu
 # For `make demo ARGS="--strategy native"`, or `make test ARGS="-k answers"`.
 ARGS ?=
 NAME ?= resnet_step
 # uv leaves no bytecode, and without it every command starts slowly.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-full lint benchmark project training-environment services
+.PHONY: help demo test test-slow test-full lint benchmark benchmark-gpu project training-environment services
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
@@ -34,6 +35,13 @@ lint: project ## Check style and types, here and in a generated project
 
 benchmark: training-environment services ## Run benchmarks/NAME.py; docs/measurements.md lists them
 	cd $(PROJECT) && .venv/bin/python ../../benchmarks/$(NAME).py $(ARGS)
+
+benchmark-gpu: .venv/installed ## ResNet-50 from the JPEGs in ARGS on one GPU, beside a plain loop
+	test -d $(GPU_PROJECT) || $(BIN)/cookiecutter . --no-input --output-dir .build \
+	  project_name=gpu type=pytorch_imagenet backend=local >/dev/null
+	$(MAKE) -C $(GPU_PROJECT) install
+	cd $(GPU_PROJECT) && export DDL_STRATEGY=native && .venv/bin/inv environments.install && \
+	  .venv/bin/python ../../benchmarks/gpu.py $(ARGS)
 
 project: .venv/installed
 	rm -rf .build/new

@@ -47,7 +47,7 @@ def main() -> None:
 
             seconds: dict[str, list[float]] = {"torch.save": [], "ours": []}
             for share, batches in Loader(data, run, device).load(
-                plan.shares(0, 1, range(1, TURNS + 1))
+                lambda: plan.shares(0, 1, range(1, TURNS + 1))
             ):
                 metrics.add_step(share, 0.0, trainer.step(share, batches))
                 device.wait()

@@ -1,61 +1,24 @@
-"""Our PyTorch ResNet-50 step under Horovod, beside a plain eager loop: on the CPU, both in fp32.
+"""ResNet-50 on the CPU in fp32: our whole loop, under Horovod, with metrics and a checkpoint.
 
-Run it with `make benchmark`. The two take turns, each in a process of its own, because our tuning
-of the allocator would help the other too.
+Beside it, the plain loop (eager PyTorch, or Keras's fit) and a bare loop with our tuning.
 """
 
-import argparse
-import json
-import statistics
-import sys
-import time
-
-from commands import inv, python
-
-WARMUP_STEPS = 2
-
-
-def time_plain_loop(batch: int, steps: int) -> float:
-    import torch
-    from torchvision.models import resnet50
-
-    model = resnet50()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
-    images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
-    for step in range(WARMUP_STEPS + steps):
-        if step == WARMUP_STEPS:
-            start = time.perf_counter()
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
-        optimizer.step()
-    return batch * steps / (time.perf_counter() - start)
-
-
-def time_ours(batch: int, steps: int) -> float:
-    task = ["pytorch-benchmark.submit.local.synthetic", "--strategy", "horovod", "--json"]
-    flags = ["--precision", "fp32", "--batch-size", batch]
-    flags += ["--steps", WARMUP_STEPS + steps, "--warmup-steps", WARMUP_STEPS]
-    record = json.loads(inv(*task, "--", *flags).stdout)
-    return record["result"]["samples_per_second"]
+from turns import Contender, parser, race, ratios, spread
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=5, help="timed, in each turn")
-    parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--plain-only", action="store_true")
-    options = parser.parse_args()
-    if options.plain_only:
-        print(time_plain_loop(options.batch, options.steps))
-        return
-    ratios = []
-    for _ in range(options.turns):
-        plain = float(python(__file__, *sys.argv[1:], "--plain-only").stdout)
-        ours = time_ours(options.batch, options.steps)
-        ratios.append(ours / plain)
-        print(f"plain {plain:.2f}  ours {ours:.2f} images/s  {ratios[-1]:.2f}x", flush=True)
-    print(f"median {statistics.median(ratios):.2f}x")
+    options = parser(__doc__, batch=32, turns=9).parse_args()
+    saving = ["--checkpoint-every", options.turns * options.steps // 2 + 3]  # once, in the middle
+    for framework in options.frameworks:
+        rows = {loop: Contender(framework, loop) for loop in ("plain", "bare")}
+        seconds = race(rows | {"ours": Contender(framework, "ours", flags=saving)}, options)
+        print(framework)
+        for name, each in seconds.items():
+            print(f"  {name:6} {spread([options.batch / one for one in each])} images/s")
+        print(f"  ours / plain {spread(ratios(seconds['plain'], seconds['ours']))}")
+        print(f"  ours / bare  {spread(ratios(seconds['bare'], seconds['ours']), '.3f')}")
+        whole = sum(seconds["bare"]) / sum(seconds["ours"])
+        print(f"  ours / bare  {whole:.3f} over all turns, the checkpoint's among them", flush=True)
 
 
 if __name__ == "__main__":

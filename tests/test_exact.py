@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from projects import EVERY_PAIR, PREFIX, TESTS, Run, crossed_pairs, read_lines, slow
-from scenarios.cases import FLAGS, RATE, TWENTY_STEPS, point
+from scenarios.cases import FAINT, FLAGS, RATE, TWENTY_STEPS, point
 
 
 class Launch:
@@ -55,12 +55,13 @@ def dense_layer(run):
     return weights["dense/vars/0"], weights["dense/vars/1"]
 
 
-def train_in_numpy(batches, rate=RATE, due=None):
+def train_in_numpy(batches, rate=RATE, due=None, scale=1):
     kernel, bias, losses = np.zeros((4, 3)), np.zeros(3), []
     for batch, size in zip(batches, due or map(len, batches), strict=True):
         if not batch:
             continue
         features, labels = points(batch)
+        features *= scale
         chances = softmax(features @ kernel + bias)
         losses.append(-np.log(chances[np.arange(len(labels)), labels]).mean())
         errors = (chances - np.eye(3)[labels]) / size
@@ -95,6 +96,13 @@ def test_short_and_accumulated_batches_give_the_weights_of_plain_sgd(launch, cas
     assert [line["loss"] for line in run.metrics("train")] == pytest.approx(losses, rel=1e-5)
     for ours, expected in zip(dense_layer(run), (kernel, bias), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("case", "scale"), [("compressed", 1), ("faint", FAINT)])
+def test_sums_in_fp16_are_rounded_but_lose_no_step_and_no_faint_gradient(launch, case, scale):
+    kernel = train_in_numpy(launch[case].batches(), scale=scale)[0]
+    error = np.abs(dense_layer(launch[case])[0] - kernel).max() / np.abs(kernel).max()
+    assert 1e-5 < error < 5e-3
 
 
 def test_skipped_samples_are_counted_and_add_nothing(launch):
@@ -182,12 +190,12 @@ def test_without_the_all_reduce_the_run_stops_and_the_weights_would_differ(
     own_project, alone, framework, strategy
 ):
     if framework == "tensorflow":
-        summing = 'self.strategy.sum_buckets(buckets, "gradients")'
-        own_project.edit("runtime/keras/trainer.py", summing, "buckets")
+        summing = 'self.strategy.sum_buckets(sent, "gradients")'
+        own_project.edit("runtime/keras/trainer.py", summing, "sent")
     else:
-        summing = "strategy.sum_gradients_of(model)"
+        summing = "strategy.sum_gradients_of"
         local = "__import__('runtime.pytorch.strategies', fromlist=['x']).Alone()"
-        own_project.edit("runtime/pytorch/trainer.py", summing, f"{local}.sum_gradients_of(model)")
+        own_project.edit("runtime/pytorch/trainer.py", summing, f"{local}.sum_gradients_of")
     stopped = submit_starter(own_project, framework, strategy, status=1)
     assert "differs between the workers" in stopped.output
 

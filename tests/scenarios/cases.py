@@ -12,6 +12,7 @@ import numpy as np
 
 TWENTY_STEPS = ("--steps", "20", "--batch-size", "32", "--precision", "fp32", "--trace")
 RATE = 0.5
+FAINT = 2.0**-22  # gradients this small are lost in fp16, unless they are scaled
 # These have all kinds of state: batch statistics, dropout, Adam and a schedule.
 STATEFUL = ("unbroken", "signalled")
 FLAGS = {
@@ -21,6 +22,8 @@ FLAGS = {
     "augmented_again": "--samples 24 --epochs 3",
     "short_batch": "--samples 25 --epochs 2",
     "accumulated": "--samples 29 --epochs 2 --micro-batch 2",
+    "compressed": "--samples 29 --epochs 2 --micro-batch 2 --fp16-allreduce",
+    "faint": "--samples 25 --fp16-allreduce",
     "skipped": "--samples 25 --epochs 2 --skip-bad-samples",
     "batch_statistics": "--samples 96 --epochs 2 --batch-size 12",
     "unbroken": "--samples 48 --epochs 3 --checkpoint-every 1",
@@ -85,7 +88,7 @@ def load_data(options):
 
     changes = {"augmented": note_draws, "augmented_again": note_draws, "batch_statistics": shift}
     changes |= {"nan": fail_at_step_3, "exit": fail_at_step_3, "skipped": spoil}
-    changes["signalled"] = signal_at_step_3
+    changes |= {"signalled": signal_at_step_3, "faint": lambda _, features: features * FAINT}
     options.outputs.mkdir(parents=True, exist_ok=True)
     return Data(Points(options.samples, changes.get(options.case)), Points(7))
 

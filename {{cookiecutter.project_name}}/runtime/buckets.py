@@ -8,6 +8,9 @@ import os
 from collections.abc import Hashable, Sequence
 
 BUCKET_BYTES = 25 * 2**20
+# Small gradients would vanish in fp16, so --fp16-allreduce scales the loss. The scale adapts from
+# here, which is low enough that the first steps are not skipped for an overflow.
+FIRST_ALLREDUCE_SCALE = 2.0**10
 
 
 def lay_out(weights: Sequence[tuple[Hashable, int]]) -> list[list[int]]:

@@ -5,12 +5,22 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime.plan import Plan
 from runtime.run_folder import new_run_id
 
 AddFlags = Callable[[argparse.ArgumentParser], object]
+
+
+class Tuning(NamedTuple):
+    """What may make a step faster, at the price of other rounding."""
+
+    compile_model: bool = False
+    fp16_allreduce: bool = False
+
+
+UNTUNED = Tuning()
 
 
 class Options(argparse.Namespace):
@@ -28,6 +38,9 @@ class Options(argparse.Namespace):
     model: str
     image_size: int
     precision: str
+    compile_model: bool
+    fp16_allreduce: bool
+    copy_stream: bool
     loader_processes: int | None
     skip_bad_samples: bool
     time_loader: bool
@@ -86,6 +99,10 @@ class Options(argparse.Namespace):
     def trains(self) -> bool:
         return not (self.evaluate or self.time_loader)
 
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(self.compile_model, self.fp16_allreduce)
+
     def global_batch(self, workers: int) -> int:
         if self.per_worker_batch and not self.batch_is_fixed:
             return self.per_worker_batch * workers
@@ -140,6 +157,9 @@ def _parser(models: list[str]) -> argparse.ArgumentParser:
     add("--model", choices=models or None, default=models[0] if models else None)
     add("--image-size", **count)
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
+    add("--compile-model", action="store_true", help="with torch.compile, or XLA for Keras")
+    add("--fp16-allreduce", action="store_true", help="halve the bytes that workers exchange")
+    add("--copy-stream", action="store_true", help="copy inputs while the GPU is still computing")
     add("--loader-processes", **from_zero, help="per worker; 0 loads in the worker itself")
     add("--max-samples", **count, help="use only this many of each split, for a quick try")
     add("--checkpoint-every", **count, help="in steps; by default it goes by time")

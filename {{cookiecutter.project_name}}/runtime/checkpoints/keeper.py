@@ -60,7 +60,9 @@ class Keeper:
 
     def check(self, plan: Plan, data: Data, shapes: Mapping[str, Any]) -> None:
         """Refuse a checkpoint of another run, before anything is changed."""
-        self.plan = plan
+        self.plan, self._weight_count = plan, len(shapes)
+        if not self.options.trains:
+            return
         self._facts = identity.describe(self.options, plan, data, shapes)
         if self.saved:
             identity.check_unchanged(self.saved, self._facts, self.options)
@@ -192,7 +194,7 @@ class Keeper:
         self._writing = self._writer.submit(self._write, step, manifest, arrays)
 
     def _write(self, step: int, manifest: files.Manifest, arrays: Arrays) -> None:
-        weights = arrays[: sum(name.startswith("the model's") for name in self._facts)]
+        weights = arrays[: self._weight_count]  # a trainer's state begins with them
         if any(each.dtype.kind == "f" and math.isnan(each.max(initial=0)) for each in weights):
             raise TrainingError(
                 f"A weight is NaN after step {step}, so nothing was saved. Lower --learning-rate, "

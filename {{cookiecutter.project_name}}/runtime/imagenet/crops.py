@@ -40,9 +40,25 @@ def random_box(width: int, height: int) -> Box:
     return Box((width - across) // 2, (height - down) // 2, across, down)
 
 
+@dataclass(frozen=True)
+class Crop:
+    """What has been drawn for a picture. Nothing is decoded yet."""
+
+    picture: Picture
+    box: Box
+    size: int
+    flip: bool
+
+    @classmethod
+    def at_random(cls, picture: Picture, size: int) -> "Crop":
+        return cls(picture, random_box(picture.width, picture.height), size, random.random() < 0.5)
+
+    def pixels(self) -> Pixels:
+        return resize_and_flip(cut_out(self.picture, self.box, self.size), self.size, self.flip)
+
+
 def random_crop(picture: Picture, size: int) -> Pixels:
-    pixels = cut_out(picture, random_box(picture.width, picture.height), at_least=size)
-    return resize_and_flip(pixels, size, random.random() < 0.5)
+    return Crop.at_random(picture, size).pixels()
 
 
 def cut_out(picture: Picture, box: Box, at_least: int) -> Pixels:

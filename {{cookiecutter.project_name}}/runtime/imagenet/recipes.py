@@ -3,8 +3,9 @@
 import argparse
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
-from runtime.options import Options
+from runtime.options import AddFlags, Options
 from runtime.plan import Plan
 from runtime.schedule import Schedule, warmup_cosine
 
@@ -46,10 +47,12 @@ RECIPES = {
 }
 
 
-def parse_options(models: Iterable[str]) -> tuple[Options, Recipe]:
+def parse_options(
+    models: Iterable[str], add_flags: AddFlags | None = None
+) -> tuple[Options, Recipe]:
     options = Options.from_command_line(
         models,
-        _add_flags,
+        partial(_add_flags, add_flags),
         per_worker_batch=STATISTICS_BATCH,
         learning_rate=None,
         image_size=224,
@@ -62,11 +65,13 @@ def parse_options(models: Iterable[str]) -> tuple[Options, Recipe]:
     return options, recipe
 
 
-def _add_flags(parser: argparse.ArgumentParser) -> None:
+def _add_flags(add_others: AddFlags | None, parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--recipe", choices=list(RECIPES), default="goyal")
     add("--tfrecords", action="store_true", help="read the data folder's TFRecords")
     add("--first-label", type=int, choices=[0, 1], help="for shards that do not show it")
+    if add_others:
+        add_others(parser)
 
 
 def peak_learning_rate(options: Options) -> float:

@@ -28,7 +28,9 @@ def benchmark(
         run.claim(team)
         run.begin(plan, device.kind, device.precision, model=options.model)
         objective = Objective(keras.losses.SparseCategoricalCrossentropy(True, reduction=None))
-        trainer = Trainer(model, build_optimizer(options), objective, team, device)
+        trainer = Trainer(
+            model, build_optimizer(options), objective, team, device, tuning=options.tuning
+        )
         arrays = random_batches(plan.share(1, team.rank, team.size), options, options.image_size)
         batches = tf.nest.map_structure(tf.identity, arrays)
         record = Metrics(team, run.folder, [], fetch_rows, warmup_steps=warmup_steps)

@@ -5,8 +5,8 @@ run on rank 0 alone. If any worker sets `stop_training`, all stop at the same st
 """
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -48,6 +48,8 @@ BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_tra
 
 
 class Callbacks:
+    may_replace_weights = False  # Keras's do that later, in on_train_end()
+
     def __init__(
         self,
         given: Sequence[Callback],
@@ -147,6 +149,18 @@ class Callbacks:
     def stop_after_epoch(self, epoch: int, logs: Logs) -> bool:
         self.all.on_epoch_end(epoch - 1, dict(logs))
         return anyone(self.team, self.model.stop_training)
+
+    @contextmanager
+    def validating(self, logs: Logs) -> Iterator[None]:
+        self.all.on_test_begin()
+        yield
+        self.all.on_test_end({name.removeprefix("val_"): logs[name] for name in logs})
+
+    @contextmanager
+    def validating_batch(self, number: int) -> Iterator[None]:
+        self.all.on_test_batch_begin(number)
+        yield
+        self.all.on_test_batch_end(number)
 
 
 def _make_ready(callback: Callback) -> None:

@@ -10,11 +10,13 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from runtime import watchdog
+from runtime.buckets import FIRST_ALLREDUCE_SCALE
 from runtime.errors import Refusal
 from runtime.keras.device import Device
 from runtime.keras.graphs import Graphs
 from runtime.keras.strategies import Buckets, Strategy, copy_from_rank_0
 from runtime.metrics import check_per_sample
+from runtime.options import UNTUNED, Tuning
 from runtime.plan import Share, derive_seed
 from runtime.samples import seed_generators
 from runtime.team import Floats
@@ -40,6 +42,7 @@ class Trainer:
         device: Device,
         seed: int = 0,
         lengths_vary: bool = False,
+        tuning: Tuning = UNTUNED,
     ) -> None:
         if not model.built or not model.trainable_weights:
             raise Refusal("The model has no weights to train.")
@@ -49,6 +52,10 @@ class Trainer:
         others = (each for each in model.non_trainable_variables if id(each) not in weights)
         self._generators = [each for each in others if "seed_generator" in each.path]
 
+        self._compress = tuning.fp16_allreduce
+        scales = device.precision == "fp16" or hasattr(optimizer, "inner_optimizer")
+        if self._compress and not scales:
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer, FIRST_ALLREDUCE_SCALE)
         # Keras then scales the loss in fp16, and callbacks find model.optimizer.
         model.compile(optimizer, jit_compile=False, auto_scale_loss=device.precision == "fp16")
         self.optimizer = model.optimizer
@@ -58,9 +65,12 @@ class Trainer:
 
         # Keras has no fused optimizers. On a GPU, XLA fuses the update instead.
         self._update = tf.function(self._apply, jit_compile=device.is_gpu, autograph=False)
-        self._accumulate_graph = Graphs(self._accumulate, lengths_vary)
+        self._gradients: Callable[..., Sums] = self._accumulate
+        if tuning.compile_model:  # not the whole step, since XLA has no Horovod
+            self._gradients = tf.function(self._accumulate, jit_compile=True, autograph=False)
+        self._accumulate_graph = Graphs(self._gradients, lengths_vary)
         self._finish_graph = Graphs(self._finish, lengths_vary)
-        self.score = Graphs(lambda batch: self._row(batch, training=False), lengths_vary)
+        self._score_graph = Graphs(lambda batch: self._row(batch, training=False), lengths_vary)
 
     def reseed(self, phase: str, step: int) -> None:
         """Dropout differs by step and by worker, and has no state that a checkpoint would need."""
@@ -78,6 +88,9 @@ class Trainer:
             sums = self._accumulate_graph(batch, batch_size, sums)
         watchdog.meeting()
         return self._finish_graph(batches[-1] if batches else None, batch_size, sums)
+
+    def score(self, batch: Any) -> tf.Tensor:
+        return self._score_graph(batch)
 
     def infer(self, inputs: Any) -> Any:
         return self.model(keras.tree.map_structure(tf.convert_to_tensor, inputs), training=False)
@@ -109,8 +122,10 @@ class Trainer:
             buckets = self._buckets.pack([None] * len(self._variables))
             row = tf.zeros(1 + len(self.objective.metrics))
         else:
-            buckets, row = self._accumulate(batch, batch_size, earlier)
-        self._update(self.strategy.sum_buckets(buckets, "gradients"))
+            buckets, row = self._gradients(batch, batch_size, earlier)
+        sent = [_narrow(bucket) for bucket in buckets] if self._compress else buckets
+        summed = self.strategy.sum_buckets(sent, "gradients")
+        self._update([tf.cast(new, old.dtype) for new, old in zip(summed, buckets, strict=True)])
         return row
 
     def _apply(self, buckets: list[tf.Tensor]) -> None:
@@ -147,6 +162,10 @@ class Trainer:
 
 def fetch_rows(rows: list[tf.Tensor]) -> Floats:
     return tf.stack(rows).numpy().astype(np.float64)
+
+
+def _narrow(values: tf.Tensor) -> tf.Tensor:
+    return tf.cast(values, tf.float16) if values.dtype == tf.float32 else values
 
 
 def _widen(values: tf.Tensor) -> tf.Tensor:

@@ -31,7 +31,12 @@ def benchmark(
         run.begin(plan, device.place.type, device.precision, model=options.model)
         objective = Objective(nn.CrossEntropyLoss(reduction="none"), prepare=normalize_images)
         trainer = Trainer(
-            model, lambda placed: build_optimizer(placed, options), objective, team, device
+            model,
+            lambda placed: build_optimizer(placed, options),
+            objective,
+            team,
+            device,
+            tuning=options.tuning,
         )
         arrays = random_batches(plan.share(1, team.rank, team.size), options, options.image_size)
         batches = device.put([[torch.from_numpy(array) for array in batch] for batch in arrays])

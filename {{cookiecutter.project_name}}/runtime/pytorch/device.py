@@ -52,6 +52,24 @@ class Device:
         with torch.cuda.device(self.place):  # a new thread would start on the first GPU
             return _map_tensors(torch.Tensor.pin_memory, value)
 
+    def side_stream(self) -> Any:
+        return torch.get_device_module(self.place).Stream()
+
+    def make_on(self, stream: Any, make: Callable[[], Any]) -> Any:
+        """Queue `make`'s work beside the step that the device is still busy with."""
+        streams = torch.get_device_module(self.place)
+        with streams.stream(stream):
+            made = make()
+        main = streams.current_stream()
+        main.wait_stream(stream)
+
+        def lend(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda:  # else its memory could be handed out again while the step reads it
+                tensor.record_stream(main)
+            return tensor
+
+        return _map_tensors(lend, made)
+
     def seed(self, seed: int) -> None:
         seed_host_generators(seed)
         if self.is_gpu:

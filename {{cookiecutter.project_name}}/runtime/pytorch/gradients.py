@@ -112,7 +112,7 @@ class FlatBuckets:
 class Ddp:
     """DistributedDataParallel, set to sum instead of average, since slices differ in size."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, compress: bool) -> None:
         for parameter in trainable(model):
             parameter.grad = torch.zeros_like(parameter)
         self._ddp = DistributedDataParallel(
@@ -122,7 +122,7 @@ class Ddp:
             forward_sync_buffers=False,  # done before validation, not at every step
             find_unused_parameters=True,  # this also stops DDP from re-ordering its buckets
         )
-        self._ddp.register_comm_hook(None, _sum_bucket)
+        self._ddp.register_comm_hook(compress, _sum_bucket)
         self.forward: Callable[..., Any] = self._ddp
 
     def backward_pass(self, last: bool) -> AbstractContextManager[object]:
@@ -149,6 +149,11 @@ class _MayBeIdle(nn.Module):
         return trainable(self.model)[0].sum() * 0 if inputs is None else self.model(inputs)
 
 
-def _sum_bucket(state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    summing = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
-    return summing.then(lambda done: done.value()[0])
+def compressed(bucket: Tensor) -> Tensor:
+    return bucket.half() if bucket.dtype == torch.float32 else bucket
+
+
+def _sum_bucket(compress: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    whole = bucket.buffer()
+    summing = dist.all_reduce(compressed(whole) if compress else whole, async_op=True).get_future()
+    return summing.then(lambda done: whole.copy_(done.value()[0]))

@@ -1,8 +1,8 @@
 """Batches of tensors that follow the plan, pinned when they are for a GPU."""
 
 import pickle
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,26 +18,46 @@ from runtime.run import Run
 from runtime.samples import Data, Loaded, Reader, Sample, unpack
 
 
+class Decoder(Protocol):
+    """Takes the last part of loading from the loader's processes, and does it on the device."""
+
+    def unfinished(self, reader: Reader) -> Reader: ...
+    def finish(self, inputs: Any, device: Device) -> Any: ...
+
+
 class Loader:
-    def __init__(self, data: Data, run: Run, device: Device) -> None:
+    def __init__(
+        self, data: Data, run: Run, device: Device, decoder: Decoder | None = None
+    ) -> None:
         self.reader = Reader(data, run.options, _stack, seed_host_generators)
-        self.device, self.pool = device, None
+        self.device, self.decoder, self.pool = device, decoder, None
+        self._source = decoder.unfinished(self.reader) if decoder else self.reader
         processes = run.options.loader_processes
         if processes is None:
             processes = machine.default_loader_processes(run.cluster.local_size, device.is_gpu)
         if processes:
             self.pool = ReaderPool(
-                self.reader, processes, _TensorPickler, lambda: torch.set_num_threads(1), self._pin
+                self._source, processes, _TensorPickler, lambda: torch.set_num_threads(1), self._pin
             )
+        self._stream = device.side_stream() if run.options.copy_stream else None
 
-    def load(self, shares: Iterable[Share]) -> Iterator[Loaded]:
-        if self.pool:
-            return self.pool.read(shares)
-        return (self._pin(unpack(self.reader[share])) for share in shares)
+    def load(self, shares: Callable[[], Iterable[Share]]) -> Iterator[Loaded]:
+        in_this_process = (self._pin(unpack(self._source[share])) for share in shares())
+        for share, batches in self.pool.read(shares()) if self.pool else in_this_process:
+            yield share, [(self._to_device(inputs), targets) for inputs, targets in batches]
 
     def close(self) -> None:
         if self.pool:
             self.pool.close()
+
+    def _to_device(self, inputs: Any) -> Any:
+        def move() -> Any:
+            decoded = self.decoder.finish(inputs, self.device) if self.decoder else inputs
+            return self.device.put(decoded)
+
+        if self._stream:
+            return self.device.make_on(self._stream, move)
+        return move() if self.decoder else inputs  # the trainer moves one micro-batch at a time
 
     def _pin(self, loaded: Loaded) -> Loaded:
         return loaded[0], self.device.pin(loaded[1])

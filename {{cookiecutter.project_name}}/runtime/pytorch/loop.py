@@ -1,8 +1,7 @@
-"""The PyTorch training loop. Every worker runs all of it."""
+"""Set a PyTorch model up for the loop in runtime/loop.py, run that, and save the model."""
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,27 +9,25 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runtime.audit import audit
 from runtime.checkpoints.keeper import Keeper
 from runtime.loader_speed import time_loader
-from runtime.metrics import Derived, Logs, Metrics, describe
+from runtime.loop import Loop
+from runtime.metrics import Derived, Metrics
 from runtime.options import Options
 from runtime.origin import Origin
-from runtime.plan import Plan, derive_seed
+from runtime.plan import derive_seed
 from runtime.pytorch import state
 from runtime.pytorch.device import Device
-from runtime.pytorch.loader import Loader
+from runtime.pytorch.hooks import Hook, Hooks
+from runtime.pytorch.loader import Decoder, Loader
 from runtime.pytorch.strategies import connect
 from runtime.pytorch.trainer import Objective, PerSample, Trainer, evaluating, fetch_rows
 from runtime.pytorch.weights import load_from_checkpoint, load_weights, save_weights
-from runtime.run import Run, running
+from runtime.run import running
 from runtime.samples import Data
 from runtime.schedule import Schedule, constant
-from runtime.team import anyone, check_weights
 
 log = logging.getLogger(__name__)
-# Called on every worker with the step or epoch. If any returns True, all stop and save.
-Hook = Callable[[nn.Module, int, Logs], bool | None]
 
 
 def train(
@@ -49,6 +46,7 @@ def train(
     after_step: Hook | None = None,
     after_epoch: Hook | None = None,
     load_weights: Callable[[nn.Module, Options], None] = load_weights,
+    decoder: Decoder | None = None,
 ) -> None:
     """Train, validate after each epoch, and save. docs/your-model.md explains the arguments."""
     objective = Objective(loss, metrics or {}, prepare, channels_last)
@@ -61,10 +59,10 @@ def train(
         data = load_data(options).at_most(options.max_samples)
         data.check(options)
         plan = options.plan(len(data.train), team.size)
-        loader = Loader(data, run, device)
+        loader = Loader(data, run, device, decoder)
         if options.time_loader:
             run.begin(plan, device.place.type, device.precision)
-            time_loader(run, loader.load(plan.shares(team.rank, team.size)))
+            time_loader(run, loader.load(lambda: plan.shares(team.rank, team.size)))
             loader.close()
             team.close()
             return
@@ -94,14 +92,16 @@ def train(
             device,
             options.seed,
             max_gradient_norm,
+            options.tuning,
+            lengths_vary=data.collate is not None,
         )
         record = Metrics(team, run.folder, [*objective.metrics], fetch_rows, derived_metrics or {})
-        loop = Loop(run, plan, data, loader, trainer, record, keeper)
+        hooks = Hooks(trainer, plan, schedule, after_step, after_epoch)
+        loop = Loop(run, plan, data.validation_samples, loader.load, trainer, hooks, record, keeper)
         if options.evaluate:
-            logs = loop.validate(0, 0)
-            log.info("%s", describe(logs))
+            logs = loop.evaluate()
         else:
-            logs = loop.train(schedule, after_step, after_epoch)
+            logs = loop.train(partial(state.capture, trainer), partial(state.restore, trainer))
             if team.rank == 0:
                 run.save_classes(data.classes)
                 log.info("Saved %s", save_weights(model, run.folder.model))
@@ -110,94 +110,3 @@ def train(
         run.finish(**logs, **record.totals(), best=keeper.progress.best)
         loader.close()
         team.close()
-
-
-@dataclass(frozen=True)
-class Loop:
-    run: Run
-    plan: Plan
-    data: Data
-    loader: Loader
-    trainer: Trainer
-    record: Metrics
-    keeper: Keeper
-
-    def train(self, schedule: Schedule, after_step: Hook | None, after_epoch: Hook | None) -> Logs:
-        run, plan, trainer, record, keeper = (
-            self.run,
-            self.plan,
-            self.trainer,
-            self.record,
-            self.keeper,
-        )
-        keeper.start(record, partial(state.capture, trainer), partial(state.restore, trainer))
-        if run.options.audit and not keeper.saved:
-            audit(run, None, trainer.trained_weights(), None)
-        if keeper.epoch_is_open:
-            self.end_epoch(after_epoch, stop=False)
-        # A hook after each step needs that step's metrics, so the host has to wait for them.
-        watch_steps = anyone(run.team, after_step)
-        record.restart_clock()
-        shares = plan.shares(run.team.rank, run.team.size, keeper.steps_left)
-        for share, batches in record.timing(self.loader.load(shares)):
-            step = share.step
-            run.trace(share, step, share.epoch, (targets for _, targets in batches))
-            rate = trainer.scale_learning_rate(schedule(step, plan))
-            record.add_step(share, rate, trainer.step(share, batches))
-            if run.options.audit:
-                audit(run, share, trainer.trained_weights(), trainer.depends_on_workers())
-            stop = watch_steps and self._ask(after_step, step, record.flush())
-            keeper.after_step(step, stop)
-            if (stop or plan.ends_epoch(step)) and self.end_epoch(after_epoch, stop):
-                break
-        return keeper.progress.logs
-
-    def end_epoch(self, hook: Hook | None, stop: bool) -> bool:
-        """Returns whether training ends here."""
-        step = self.keeper.progress.step
-        epoch = self.plan.epoch_of(step)
-        self.record.flush()
-        scores = self.validate(step, epoch, may_stop=not stop)
-        logs = self.record.end_epoch() | scores
-        log.info("epoch %d, step %d: %s", epoch, step, describe(logs))
-        scored = self.trainer.magnitudes() if hook else None
-        stop = self._ask(hook, epoch, logs) or stop
-        # The hook may have put other weights in. The last line of the metrics must describe the
-        # ones that are saved.
-        if (stop or step == self.plan.last_step) and anyone(
-            self.run.team, scored and self.trainer.magnitudes() != scored
-        ):
-            logs |= self.validate(step, epoch)
-        self.keeper.after_epoch(logs, stop)
-        self.record.restart_clock()
-        return stop
-
-    def validate(self, step: int, epoch: int, may_stop: bool = False) -> Logs:
-        team, samples = self.run.team, self.data.validation_samples
-        self.trainer.reseed("validation", step)
-        self.trainer.share_batch_statistics()
-        check_weights(team, self.trainer.magnitudes(), step)
-        if not samples:
-            return {}
-        shares = self.plan.validation_shares(samples, team.rank, team.size)
-        rows, scored = [], 0
-        self.record.restart_clock()
-        with evaluating(self.trainer.model):
-            for number, (share, batches) in enumerate(self.loader.load(shares)):
-                if leaving := self.keeper.must_leave(number) and may_stop:
-                    break
-                self.run.trace(share, step, epoch, (targets for _, targets in batches))
-                rows += [self.trainer.score(batch) for batch in batches]
-                scored += len(share.ids)
-        if leaving:
-            self.keeper.save_and_leave()
-        return self.record.add_validation(step, epoch, rows, scored, samples)
-
-    def _ask(self, hook: Hook | None, number: int, logs: Logs) -> bool:
-        answer = hook(self.trainer.model, number, logs) if hook else None
-        self.trainer.follow_changes()
-        # Only a boolean counts, since a lambda returns whatever its last call does.
-        is_boolean = "bool" in str(getattr(answer, "dtype", type(answer)))
-        if stop := anyone(self.run.team, is_boolean and answer):
-            log.info("A hook has asked to stop.")
-        return stop

@@ -1,7 +1,7 @@
 """Where a model that trains in a plain loop would trip over ours."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,9 @@ def allow_one_value(model: nn.Module, samples: int | None, first_step: bool) -> 
         [each for each in model.modules() if isinstance(each, _BatchNorm)] if samples == 1 else []
     )
     hooks = [layer.register_forward_pre_hook(pause) for layer in layers]
-    yield
+    # A compiled model would not notice the new hooks.
+    with torch.compiler.set_stance("force_eager") if hooks else nullcontext():
+        yield
     for hook in hooks:
         hook.remove()
     for layer in paused:

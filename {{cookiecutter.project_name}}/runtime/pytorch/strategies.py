@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 from datetime import timedelta
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -15,7 +16,7 @@ from runtime.buckets import stop_horovod_repacking
 from runtime.cluster import Cluster
 from runtime.errors import Refusal
 from runtime.pytorch.device import Device
-from runtime.pytorch.gradients import Ddp, FlatBuckets, GradientSum, Wait
+from runtime.pytorch.gradients import Ddp, FlatBuckets, GradientSum, Wait, compressed
 from runtime.team import Floats, Team
 
 
@@ -23,7 +24,7 @@ class Strategy(Team, Protocol):
     def broadcast(self, values: Tensor) -> Tensor:
         """Rank 0's `values`, which are contiguous."""
 
-    def sum_gradients_of(self, model: nn.Module) -> GradientSum: ...
+    def sum_gradients_of(self, model: nn.Module, compress: bool) -> GradientSum: ...
 
     def close(self) -> None: ...
 
@@ -75,12 +76,13 @@ class Horovod:
     def broadcast(self, values: Tensor) -> Tensor:
         return self._hvd.broadcast_(values.to(self._place), root_rank=0, name="broadcast")
 
-    def sum_gradients_of(self, model: nn.Module) -> GradientSum:
-        return FlatBuckets(model, self._start_sum)
+    def sum_gradients_of(self, model: nn.Module, compress: bool) -> GradientSum:
+        return FlatBuckets(model, partial(self._start_sum, compress))
 
-    def _start_sum(self, bucket: Tensor, name: str) -> Wait:
-        # This is the bucket itself, unless Horovod lacks its device or its type.
-        sent = bucket.to(self._place, torch.promote_types(bucket.dtype, torch.float32))
+    def _start_sum(self, compress: bool, bucket: Tensor, name: str) -> Wait:
+        # This is the bucket itself, unless it is compressed or Horovod lacks its type or device.
+        wide = bucket.to(torch.promote_types(bucket.dtype, torch.float32))
+        sent = (compressed(wide) if compress else wide).to(self._place)
         handle = self._hvd.allreduce_async_(sent, op=self._hvd.Sum, name=name)
         return lambda: bucket.copy_(self._hvd.synchronize(handle))
 
@@ -111,8 +113,8 @@ class Native:
         dist.broadcast(values, src=0)
         return values
 
-    def sum_gradients_of(self, model: nn.Module) -> GradientSum:
-        return Ddp(model)
+    def sum_gradients_of(self, model: nn.Module, compress: bool) -> GradientSum:
+        return Ddp(model, compress)
 
     def close(self) -> None:
         dist.destroy_process_group()
@@ -130,7 +132,7 @@ class Alone:
     def broadcast(self, values: Tensor) -> Tensor:
         return values
 
-    def sum_gradients_of(self, model: nn.Module) -> GradientSum:
+    def sum_gradients_of(self, model: nn.Module, compress: bool) -> GradientSum:
         return FlatBuckets(model, start_sum=lambda bucket, name: lambda: None)
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from runtime import watchdog
+from runtime.buckets import FIRST_ALLREDUCE_SCALE
 from runtime.errors import Refusal
 from runtime.metrics import check_per_sample
+from runtime.options import UNTUNED, Tuning
 from runtime.plan import Share, derive_seed
+from runtime.pytorch.compiling import Compiled
 from runtime.pytorch.device import Device
 from runtime.pytorch.pitfalls import (
     allow_one_value,
@@ -51,6 +55,8 @@ class Trainer:
         device: Device,
         seed: int = 0,
         max_gradient_norm: float | None = None,
+        tuning: Tuning = UNTUNED,
+        lengths_vary: bool = False,
     ) -> None:
         self.model, self.objective = model.to(device.place), objective
         self.strategy, self.device = strategy, device
@@ -75,9 +81,13 @@ class Trainer:
             for group in self.optimizer.param_groups
         ]
         self.rates_set: list[float] | None = self.base_rates  # None once a hook has taken over
-        self.gradients = strategy.sum_gradients_of(model)
+        stepped = Compiled(model, lengths_vary) if tuning.compile_model else model
+        self._connect = partial(strategy.sum_gradients_of, stepped, tuning.fp16_allreduce)
+        self.gradients = self._connect()
         self._trainable = [each.requires_grad for each in model.parameters()]
         self.scaler = torch.amp.GradScaler(device.place.type, enabled=device.precision == "fp16")
+        if tuning.fp16_allreduce and not self.scaler.is_enabled():
+            self.scaler = torch.amp.GradScaler(device.place.type, FIRST_ALLREDUCE_SCALE)
         self.scaler.scale(self._empty_row())  # sets the scaler up on workers that start idle
         if self.scaler.is_enabled():
             start_momentum_at_zero(self.optimizer)
@@ -100,7 +110,7 @@ class Trainer:
             self._trainable = trainable
             self.gradients.let_go()
             self.model.zero_grad(set_to_none=True)
-            self.gradients = self.strategy.sum_gradients_of(self.model)
+            self.gradients = self._connect()
 
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]

@@ -15,6 +15,7 @@ from runtime.imagenet import recipes
 from runtime.imagenet.crops import load_crops
 from runtime.imagenet.pretrained import read_weights, weights_that_fit
 from runtime.options import Options
+from runtime.pytorch import gpu_decode
 from runtime.pytorch.loop import train
 from runtime.samples import Data
 
@@ -78,7 +79,7 @@ def in_top(k: int, outputs: Tensor, targets: Any) -> Tensor:
 
 
 def main() -> None:
-    options, recipe = recipes.parse_options(MODELS)
+    options, recipe = recipes.parse_options(MODELS, gpu_decode.add_flag)
     train(
         options,
         partial(load_crops, recipe=recipe),
@@ -89,6 +90,7 @@ def main() -> None:
         schedule=recipe.schedule,
         prepare=normalize,
         load_weights=load_weights,
+        decoder=gpu_decode.GpuDecoder() if options.gpu_decode else None,
     )
 
 
