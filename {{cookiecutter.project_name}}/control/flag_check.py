@@ -14,12 +14,13 @@ QUOTED_FLAG = re.compile(r"""["'](--[A-Za-z][\w-]*)["']""")
 
 def check_flags(job: Job, found: Findings) -> None:
     """The code is only searched, since importing it would take a framework."""
-    if not job.module:
+    names = (argument.partition("=")[0] for argument in job.arguments)
+    given = [name for name in names if QUOTED_FLAG.fullmatch(f"'{name}'")]
+    if not job.module or not given:
         return
     folder = ROOT.joinpath(*job.module.split(".")[:-1])
     ours = _flags_in([*ROOT.glob("runtime/**/*.py"), *folder.glob("**/*.py")]) | {"--help"}
-    given = (argument.partition("=")[0] for argument in job.arguments)
-    for flag in (each for each in given if QUOTED_FLAG.fullmatch(f"'{each}'") and each not in ours):
+    for flag in (each for each in given if each not in ours):
         near = difflib.get_close_matches(flag.lower().replace("_", "-"), ours, 1, 0.85)
         if flag in _flags_in(_own_code()):
             continue

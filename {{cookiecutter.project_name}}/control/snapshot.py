@@ -14,19 +14,20 @@ NEVER = GitIgnoreSpec.from_lines(
     [".git", ".env", ".env.*", "*.env", ".ssh", ".*_cache", "__pycache__", "/outputs", "/runs"]
 )
 MAX_FILES, MAX_MEGABYTES = 10_000, 300
-Rules = list[tuple[Path, GitIgnoreSpec]]  # each with the folder that it starts from
+Files = dict[Path, Path]  # from the path in a copy to the file on this machine
+Rules = list[tuple[str, GitIgnoreSpec]]  # each with the way from its folder to the one being listed
 
 
-def list_files(script: Path, leave_out: list[Path]) -> list[Path]:
-    """Paths from the script's folder. What a .gitignore in it names is left out too."""
-    folder, files, size = script.parent, [Path(script.name)], 0
-    for path in _walk(folder, [(folder, NEVER)], {each.resolve() for each in leave_out}):
-        if path != script:
-            files.append(path.relative_to(folder))
+def list_files(script: Path, leave_out: list[Path]) -> Files:
+    """Those of the script's folder. What a .gitignore in it names is left out too."""
+    folder, files, size = script.parent, {Path(script.name): script}, 0
+    for name, path in _walk(folder, [("", NEVER)], {each.resolve() for each in leave_out}):
+        if name != script.name:
+            files[Path(name)] = path
             size += path.stat().st_size
         if len(files) > MAX_FILES or size > MAX_MEGABYTES * 2**20:
             [(most, _)] = Counter(file.parts[0] for file in files).most_common(1)
-            largest = max(files, key=lambda file: (folder / file).stat().st_size)
+            largest = max(files, key=lambda file: files[file].stat().st_size)
             raise Refusal(
                 f"{folder} has more than {MAX_FILES} files or {MAX_MEGABYTES} MB to copy with the "
                 f"job (see {most if len(files) > MAX_FILES else largest}). Name what is not "
@@ -35,25 +36,29 @@ def list_files(script: Path, leave_out: list[Path]) -> list[Path]:
     return files
 
 
-def copy_files(folder: Path, files: list[Path], target: Path) -> None:
-    for file in files:
-        (target / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(folder / file, target / file)
+def copy_files(files: Files, target: Path) -> None:
+    for folder in {name.parent for name in files}:
+        (target / folder).mkdir(parents=True, exist_ok=True)
+    for name, file in files.items():
+        shutil.copy(file, target / name)
 
 
-def _walk(folder: Path, rules: Rules, skipped: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, rules: Rules, skipped: set[Path]) -> Iterator[tuple[str, Path]]:
+    """Each file, after its path from the folder of the first rule."""
     skipped = skipped | {folder.resolve()}  # a link may lead back here
     if (ignore_file := folder / ".gitignore").is_file():
         lines = ignore_file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
-    for path in sorted(folder.iterdir()):
-        ending = "/" if path.is_dir() else ""
-        if any(spec.match_file(f"{path.relative_to(start)}{ending}") for start, spec in rules):
+        rules = [*rules, ("", GitIgnoreSpec.from_lines(lines))]
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        is_folder = path.is_dir()
+        ways = [(way + name + "/" * is_folder, spec) for way, spec in rules]
+        if any(spec.match_file(way) for way, spec in ways):
             continue
         if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in skipped and not _is_environment(path):
-            yield from _walk(path, rules, skipped)
+            yield ways[0][0], path
+        elif is_folder and path.resolve() not in skipped and not _is_environment(path):
+            yield from _walk(path, ways, skipped)
 
 
 def _is_environment(folder: Path) -> bool:

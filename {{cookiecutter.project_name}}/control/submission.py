@@ -19,19 +19,9 @@ from runtime.stopping import STOP_SIGNALS
 
 
 def send(
-    job: Job,
-    settings: Settings,
-    backend_name: str,
-    *,
-    dry_run: bool,
-    detach: bool,
-    as_json: bool,
-    resuming: bool = False,
+    job: Job, settings: Settings, backend_name: str, *, detach: bool, as_json: bool, resuming: bool
 ) -> None:
     backend = load_backend(backend_name)
-    if dry_run:
-        print(backend.render(job, settings, resuming))
-        return
     run = (backend.resume if resuming else backend.submit)(job, settings, detach)
     if detach:
         say(f"Started. See it with `inv logs {job.id}`, and end it with `inv cancel {job.id}`.")

@@ -5,7 +5,6 @@ import json
 from datetime import date
 from typing import Any
 from urllib.parse import urlencode
-from urllib.request import urlopen
 
 from control.azure.settings import Azure, azure_of
 from control.price import Price
@@ -35,6 +34,8 @@ def list_price(settings: Settings, online: bool) -> Price | None:
 
 
 def _look_up(azure: Azure, currency: str, spot: bool) -> float | None:
+    from urllib.request import urlopen  # late, to keep a dry run quick
+
     wanted = (
         f"serviceName eq 'Virtual Machines' and armRegionName eq '{azure.region}' and "
         f"armSkuName eq '{azure.cluster_vm_size}' and priceType eq 'Consumption'"

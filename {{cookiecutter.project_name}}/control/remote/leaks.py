@@ -10,10 +10,13 @@ from control.settings import Settings
 
 SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
 SHORTEST_SECRET = 8  # a shorter value turns up in code by chance
+# Each begins with plain text, which is searched for many times faster than a choice or a \b.
 SHAPES = {
-    "a private key": rb"-----BEGIN [A-Z ]*PRIVATE KEY-----\s+[\w+/]{16}",
-    "a storage key": rb"AccountKey=[\w+/]{40}",
-    "an access token": rb"\b(hf_[A-Za-z]{34}|gh[pousr]_[A-Za-z0-9]{36}|AKIA[A-Z0-9]{16})\b",
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----\s+[\w+/]{16}": "a private key",
+    rb"AccountKey=[\w+/]{40}": "a storage key",
+    rb"hf_(?<=\bhf_)[A-Za-z]{34}\b": "an access token",
+    rb"gh(?<=\bgh)[pousr]_[A-Za-z0-9]{36}\b": "an access token",
+    rb"AKIA(?<=\bAKIA)[A-Z0-9]{16}\b": "an access token",
 }
 
 
@@ -27,7 +30,7 @@ def check_for_secrets(job: Job, package: Package, settings: Settings, found: Fin
 
     def secret_in(content: bytes) -> str | None:
         by_value = (f"the value of {key}" for key, value in known.items() if value in content)
-        by_shape = (kind for kind, shape in SHAPES.items() if re.search(shape, content))
+        by_shape = (kind for shape, kind in SHAPES.items() if re.search(shape, content))
         return next(by_value, None) or next(by_shape, None)
 
     for file in dict.fromkeys(package.files.values()):

@@ -6,6 +6,7 @@ that a submission sends, and a restart sends the same code, whatever has been ed
 
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -28,14 +29,14 @@ KEEP_SECONDS = 60 * 86400
 
 @dataclass(frozen=True)
 class Package:
-    files: dict[Path, Path]  # from the path in the snapshot to the file on this machine
+    files: snapshot.Files
     orders: Orders
 
     @classmethod
     def of(cls, job: Job, settings: Settings, gpus: int | None, resuming: bool) -> "Package":
         data = [Path(each) for each in (settings.local_data, job.data) if each]
         others = [RUNS, *data, *(ROOT / name for name in NOT_NEEDED)]
-        files = {name: ROOT / name for name in snapshot.list_files(ROOT / "tasks.py", others)}
+        files = snapshot.list_files(ROOT / "tasks.py", others)
         command, runner, own_gpu_only = ["-m", str(job.module)], [], False
         framework = load_framework(job.framework)
         if job.script:
@@ -43,7 +44,7 @@ class Package:
             if resuming:  # as on this machine, a script goes on from the copy that it began with
                 path = RUNS / job.id / "code" / path.name
             beside = snapshot.list_files(path, [RUNS, *data])
-            files |= {SCRIPT_FOLDER / name: path.parent / name for name in beside}
+            files |= {SCRIPT_FOLDER / name: file for name, file in beside.items()}
             script, workers = Script.read(path), job.node_count * (job.processes or gpus or 1)
             check_strategy(script, framework, job.strategy, workers)
             runner = [each.removeprefix(f"{ROOT}/") for each in framework.script_runner(script)]
@@ -86,15 +87,13 @@ class Package:
             copy = Path(scratch, "snapshot")
             (copy / ORDERS_FILE).parent.mkdir(parents=True)
             (copy / ORDERS_FILE).write_text(json.dumps(asdict(self.orders), indent=2) + "\n")
-            for name, file in self.files.items():
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, copy / name)
+            snapshot.copy_files(self.files, copy)
             # A service may apply these once more, and their patterns could hit our own files.
             for file in copy.glob(".*ignore"):
                 file.unlink()
-            digest = hashlib.sha256(json.dumps(checksums(copy)).encode()).hexdigest()
-            folder = cache / digest[:20]
-            if folder.exists() and checksums(folder) != checksums(copy):
+            sums = checksums(copy)
+            folder = cache / hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:20]
+            if folder.exists() and checksums(folder) != sums:
                 shutil.rmtree(folder)
             if not folder.exists():
                 copy.rename(folder)
@@ -105,11 +104,11 @@ class Package:
 def checksums(folder: Path) -> dict[str, str]:
     if not folder.is_dir():
         raise Refusal(f"The snapshot {folder} is gone. Go on with `inv resume`.")
-    return {
-        file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
-        for file in sorted(folder.rglob("*"))
-        if file.is_file()
-    }
+    sums = {}
+    for path in sorted(f"{at}/{name}" for at, _, names in os.walk(folder) for name in names):
+        with open(path, "rb", buffering=0) as file:
+            sums[path.removeprefix(f"{folder}/")] = hashlib.sha256(file.read()).hexdigest()
+    return sums
 
 
 def command_in(folder: Path) -> list[str]:

@@ -39,7 +39,7 @@ def delete(context: Context, yes: bool = False, dry_run: bool = False) -> None:
     clusters = [cluster_of(name) for name in ("azureml", "batch") if name in REMOTE_BACKENDS]
     removal = plan_removal(settings, [each.plan_removal for each in clusters])
     print(removal.describe())
-    if dry_run or context.config.run.dry or not removal.steps:
+    if dry_run or not removal.steps:
         return
     refuse_if_in_use(settings)
     if not (yes or is_confirmed("Remove all this for good?")):

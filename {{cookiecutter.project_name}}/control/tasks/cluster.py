@@ -50,8 +50,8 @@ def setup(
     backend = remote_backend(backend, settings)
     steps = cluster_of(backend).steps(settings)
     steps += [] if skip_data else _data_steps(settings, backend)
-    carry_out(steps, dry_run or context.config.run.dry, ask=not yes)
-    if not (dry_run or context.config.run.dry):
+    carry_out(steps, dry_run, ask=not yes)
+    if not dry_run:
         say(f"{backend} is ready. `inv --list` shows the tasks with `submit.remote`.")
 
 

@@ -1,8 +1,7 @@
 """`inv verify` and `inv rehearse`."""
 
-from collections.abc import Callable
+import importlib
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +24,11 @@ HELP = {
 @with_flags(**HELP)
 def verify(context: Context, workload: str, tfrecords: bool = False, **given: Any) -> None:
     """Train briefly on one worker and on several, and check that they agree."""
-    from control.proof.verify import verify as prove
-
     if given.get("processes") == "1":
         raise Refusal(
             "One worker is what the others are compared with. Give --processes 2 or more."
         )
-    _try(context, "verify", workload, tfrecords, Flags(**given), 2, prove)
+    _try("verify", workload, tfrecords, Flags(**given), epochs=2)
 
 
 @with_flags(**HELP, kills="How often to kill it; 3 by default.", seed="Chooses the moments.")
@@ -44,30 +41,12 @@ def rehearse(
     **given: Any,
 ) -> None:
     """Kill and resume a short run, and check that it ends as an unbroken one does."""
-    from control.proof.rehearse import rehearse as prove
-
     times, dice = count("--kills", kills) or 1, count("--seed", seed, least=0) or 0
-    flags, epochs = Flags(**given), max(4, times)
-    _try(
-        context,
-        "rehearse",
-        workload,
-        tfrecords,
-        flags,
-        epochs,
-        partial(prove, kills=times, seed=dice),
-    )
+    _try("rehearse", workload, tfrecords, Flags(**given), max(4, times), kills=times, seed=dice)
 
 
-def _try(
-    context: Context,
-    title: str,
-    name: str,
-    tfrecords: bool,
-    flags: Flags,
-    epochs: int,
-    prove: Callable[..., None],
-) -> None:
+def _try(title: str, name: str, tfrecords: bool, flags: Flags, epochs: int, **own: int) -> None:
+    """`title` names a module of control.proof and its function, which `own` goes to."""
     from control.proof.trial import Trial, shortened
 
     if flags.detach or flags.max_restarts or flags.backend not in (None, "local"):
@@ -89,12 +68,13 @@ def _try(
     what = {"framework": workload.framework, "module": workload.module, "data": data}
     job = make_job(flags, settings, name, ["--tfrecords"] * (kind == "tfrecords"), **what)
     job = shortened(job, epochs)
-    if flags.dry_run or context.config.run.dry:
-        deliver(context, flags, settings, job)
+    if flags.dry_run:
+        deliver(flags, settings, job)
         return
+    prove = getattr(importlib.import_module(f"control.proof.{title}"), title)  # it needs NumPy
     trial = Trial(job, settings, notes=[f"Data: {data or 'synthetic'}"])
     try:
-        prove(trial, job.processes)
+        prove(trial, job.processes, **own)
     except KeyboardInterrupt:
         raise trial.abandon() from None
     trial.report(flags.json)

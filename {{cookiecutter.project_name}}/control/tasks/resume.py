@@ -53,7 +53,7 @@ def resume(context: Context, run: str, **given: Any) -> None:
         max_preemptions=(old if flags.max_restarts is None else new).max_preemptions,
         time_limit=new.time_limit or old.time_limit,
     )
-    deliver(context, replace(flags, backend=record["backend"]), settings, job, resuming=True)
+    deliver(replace(flags, backend=record["backend"]), settings, job, resuming=True)
 
 
 def _only_scores(job: Job) -> bool:

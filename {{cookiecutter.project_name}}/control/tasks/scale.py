@@ -1,6 +1,5 @@
 """`inv scale WORKLOAD`."""
 
-from dataclasses import replace
 from typing import Any
 
 from invoke import Collection, Context
@@ -33,9 +32,8 @@ def scale(
     """Time short runs on 1, 2, 4 ... workers, and project the full run's time and price."""
     from control.scale import command  # late, to keep `inv --list` quick
 
-    flags = Flags(**given)
-    flags = replace(flags, dry_run=flags.dry_run or context.config.run.dry)
-    command.scale(workload, flags, count("--short-steps", short_steps, least=5) or 5, output)
+    steps = count("--short-steps", short_steps, least=5) or 5
+    command.scale(workload, Flags(**given), steps, output)
 
 
 namespace = Collection(scale)

@@ -1,6 +1,5 @@
 """`inv sweep FILE`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,7 @@ def sweep(
     """Search a grid, or at random, and rank the runs. Run it again to finish what is missing."""
     from control.sweep import command  # late, to keep `inv --list` quick
 
-    flags = Flags(**given)
-    flags = replace(flags, dry_run=flags.dry_run or context.config.run.dry)
-    command.sweep(Path(file), flags, count("--parallel", parallel), retry)
+    command.sweep(Path(file), Flags(**given), count("--parallel", parallel), retry)
 
 
 namespace = Collection(sweep)

@@ -91,7 +91,7 @@ def workload_tasks(name: str, module: str, framework: str, data: Sequence[str]) 
             is_local = place == "local" or flags.backend == "local"
             backend = _backend(flags) if is_local else remote_backend(flags.backend, settings)
             job = workload_job(flags, settings, backend, name, kind)
-            deliver(context, replace(flags, backend=backend), settings, job)
+            deliver(replace(flags, backend=backend), settings, job)
 
         where = "this machine" if place == "local" else "BACKEND"
         train.__doc__ = f"Run {name} on {where} ({kind}). Flags after -- go to its train.py."
@@ -122,7 +122,7 @@ def submit(
         raise Refusal(f"Say what {script} uses: --framework {' or '.join(FRAMEWORKS)}.")
     job = script_job(flags, settings, _backend(flags), Path(script), framework or FRAMEWORKS[0])
     conda_file = environment and str(_existing_file(environment))
-    deliver(context, flags, settings, replace(job, conda_file=conda_file, image=image))
+    deliver(flags, settings, replace(job, conda_file=conda_file, image=image))
 
 
 def workload_job(flags: Flags, settings: Settings, backend: str, name: str, kind: str) -> Job:
@@ -186,22 +186,14 @@ def make_job(
     )
 
 
-def deliver(
-    context: Context, flags: Flags, settings: Settings, job: Job, resuming: bool = False
-) -> None:
-    from control.submission import send  # late, to keep `inv --list` quick
-
+def deliver(flags: Flags, settings: Settings, job: Job, resuming: bool = False) -> None:
     backend = _backend(flags)
-    dry_run = flags.dry_run or context.config.run.dry  # Invoke's own --dry
-    send(
-        job,
-        settings,
-        backend,
-        dry_run=dry_run,
-        detach=flags.detach,
-        as_json=flags.json,
-        resuming=resuming,
-    )
+    if flags.dry_run:
+        print(load_backend(backend).render(job, settings, resuming))
+        return
+    from control.submission import send  # late, to keep `inv --list` and a dry run quick
+
+    send(job, settings, backend, detach=flags.detach, as_json=flags.json, resuming=resuming)
 
 
 def _existing_file(name: str) -> Path:

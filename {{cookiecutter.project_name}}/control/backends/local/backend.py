@@ -63,7 +63,7 @@ def submit(job: Job, settings: Settings, detach: bool) -> RunFolder:
     run = RunFolder(RUNS / job.id)
     run.path.mkdir(parents=True)
     if job.script:
-        snapshot.copy_files(Path(job.script).parent, files, Path(request.working_dir))
+        snapshot.copy_files(files, Path(request.working_dir))
         Path(request.working_dir, "outputs").symlink_to("../outputs")
     run.create(
         workload=job.workload,
@@ -185,13 +185,13 @@ def _gpus(job: Job) -> list[str]:
     return visible_gpus(job.variables.get("CUDA_VISIBLE_DEVICES"))
 
 
-def _check(job: Job, settings: Settings) -> tuple[Request, list[Path]]:
+def _check(job: Job, settings: Settings) -> tuple[Request, snapshot.Files]:
     """The request, and the files to copy for a script."""
     if (RUNS / job.id).exists():
         raise Refusal(f"There is already a run called {job.id}. Choose another --name.")
     request = _request(job, settings)
     not_code = [RUNS, *([Path(job.data)] if job.data else [])]
-    return request, snapshot.list_files(Path(job.script), not_code) if job.script else []
+    return request, snapshot.list_files(Path(job.script), not_code) if job.script else {}
 
 
 def _request(job: Job, settings: Settings) -> Request:
