@@ -1,9 +1,7 @@
 """What this machine has, and how its workers share it."""
 
-import ctypes
 import logging
 import math
-import multiprocessing
 import os
 import platform
 import shutil
@@ -108,6 +106,8 @@ def choose_precision(asked: str, gpu_capability: tuple[int, int] | None) -> str:
 def keep_freed_memory() -> None:
     """Make glibc reuse large blocks. It would return them, and fault them in again each step."""
     if platform.libc_ver()[0] == "glibc":
+        import ctypes  # late, to keep a dry run quick
+
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
@@ -116,6 +116,7 @@ def keep_freed_memory() -> None:
 
 def die_with_parent() -> None:
     """For a pool's process, which would otherwise outlive a parent that is killed."""
+    import multiprocessing  # late, to keep a dry run quick
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():
