@@ -35,8 +35,7 @@ def list_runs(remote: bool, experiment: str | None, last: int | None = None) -> 
     stored.sort(key=lambda pair: pair[1]["created"])
     records, out_of_reach = [], set()
     for run, record in stored[-(last or 0) :]:
-        may_change = record["status"] not in ENDED or "submissions" in record
-        if may_change and record["backend"] not in out_of_reach:
+        if _may_change(record) and record["backend"] not in out_of_reach:
             try:
                 record = summed_up(run, current_record(run))
             except KnownError as error:
@@ -45,6 +44,12 @@ def list_runs(remote: bool, experiment: str | None, last: int | None = None) -> 
                     out_of_reach.add(record["backend"])
         records.append(record)
     return records
+
+
+def _may_change(record: Record) -> bool:
+    """A cluster may still restart a run that has ended, until its job is known to be over."""
+    last = record.get("submissions", [])[-1:]
+    return record["status"] not in ENDED or not all(each.get("over") for each in last)
 
 
 def summed_up(run: RunFolder, record: Record) -> Record:

@@ -1,8 +1,20 @@
 """Keep a second command from doing the same work at the same time."""
 
 import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from runtime.errors import Refusal
+from runtime.run_folder import RunFolder
+
+
+@contextmanager
+def only_one_resumer(run: RunFolder) -> Iterator[None]:
+    """A second one waits, and then finds the run going."""
+    with (run.path / ".resuming").open("w") as lock:
+        with suppress(OSError):  # some network file systems cannot lock
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def lock_or_refuse(descriptor: int, refusal: str) -> None:

@@ -71,6 +71,21 @@ def last_job(record: dict[str, Any]) -> dict[str, Any]:
     return next((each["job"] for each in reversed([record, *accepted]) if "job" in each), {})
 
 
+def run_before(record: dict[str, Any]) -> dict[str, Any]:
+    """What a resume changes in the record, and gets back if it is refused."""
+    return {name: record[name] for name in ("status", "strategy", "world_size")}
+
+
+def log_size(run: RunFolder) -> int:
+    """Where the next attempt's part of the log will begin."""
+    return run.log_file(0).stat().st_size if run.log_file(0).exists() else 0
+
+
+def refuse_taken_name(run_id: str) -> None:
+    if (RUNS / run_id).exists():
+        raise Refusal(f"There is already a run called {run_id}. Choose another --name.")
+
+
 def fetch(run: RunFolder, *names: str) -> None:
     """Bring these files or folders of a remote run up to date; with no name, all of it."""
     load_backend(run.read()["backend"]).fetch(run, *names)

@@ -45,8 +45,7 @@ def tell_greatest_cost(
         return f"{hours * price.per_hour:,.2f} {price.currency}"
 
     text = f"Up to {len(jobs)} run(s) of {describe_duration(limit)}: at most {cost(hours)} in all"
-    restarts = service.most_requeues(settings) or max(jobs[0].max_restarts, jobs[0].max_preemptions)
-    if restarts:
+    if restarts := backend.most_restarts(jobs[0], settings):
         text += f", or {cost(hours * (1 + restarts))} if each is restarted {restarts} time(s)"
     if price is None and service.IS_PAID:
         text += ". The price is unknown; set NODE_HOURLY_PRICE in .env"

@@ -34,6 +34,9 @@ class Backend(Protocol):
     def node_price(self, settings: "Settings", online: bool) -> Price | None:
         """None if it is free, or not known."""
 
+    def most_restarts(self, job: Job, settings: "Settings") -> int:
+        """How often it may be given its whole time limit again, which the greatest cost counts."""
+
     def render(self, job: Job, settings: "Settings", resuming: bool = False) -> str:
         """The very request that `submit` sends. It checks the job, and starts nothing."""
 

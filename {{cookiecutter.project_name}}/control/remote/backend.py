@@ -1,10 +1,6 @@
-"""A back end, given a service: check a job, send it once, and keep a copy of its run folder."""
+"""A back end, given a service: it checks a job, tells its price, and has it sent."""
 
-import fcntl
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +10,19 @@ from control.cli import say
 from control.durations import describe_duration
 from control.findings import Findings
 from control.job import RUN_ID, Job
+from control.locks import only_one_resumer
 from control.price import Price
-from control.project import ROOT, RUNS
-from control.remote import checks
+from control.project import RUNS
+from control.remote import checks, sending
 from control.remote.bill import describe_bill
-from control.remote.package import checksums, command_in
+from control.remote.package import checksums
 from control.remote.restarts import cause_for_restart
 from control.remote.run import RemoteRun
 from control.remote.service import Service, Submission
+from control.runs import refuse_taken_name
 from control.settings import Settings
-from runtime.errors import KnownError, NotSignedIn, Refusal, Unavailable
-from runtime.launch.orders import SCRIPT_FOLDER
-from runtime.provenance import git_state
-from runtime.run_folder import ENDED, RunFolder, now
+from runtime.errors import NotSignedIn, Refusal, Unavailable
+from runtime.run_folder import RunFolder, now
 
 
 @dataclass
@@ -70,56 +66,25 @@ class RemoteBackend:
         if has_folder or self.service.state(job.id, submission.name, settings):
             raise Refusal(f"{self.name} already has a run called {job.id}. Choose another --name.")
         entry = self._prepare(submission, settings)
-        run.path.mkdir(parents=True)
-        run.create(
-            workload=job.workload,
-            experiment=job.experiment,
-            backend=self.name,
-            strategy=job.strategy,
-            world_size=self._workers(job, settings),
-            command=["python", *command_in(submission.snapshot)],
-            git=git_state(Path(job.script).parent if job.script else ROOT),
-            job=asdict(job),
-            place=self.service.place(settings),
-            submissions=[entry],
-        )
-        claimed = False
-        try:
-            if not (claimed := remote.push_record(only_if_new=True)):
-                raise Refusal(f"Someone has just started a run called {job.id}.")
-            if job.script:
-                shutil.copytree(submission.snapshot / SCRIPT_FOLDER, run.path / "code")
-                remote.push("code")
-            self._send(submission, settings)
-        except Unsure:
-            raise
-        except KnownError:
-            with suppress(KnownError):
-                if claimed:
-                    remote.remove()
-            shutil.rmtree(run.path, ignore_errors=True)
-            raise
+        sending.send_first(remote, submission, entry, self._workers(job, settings), self.name)
         return run
 
     def resume(self, job: Job, settings: Settings, detach: bool) -> RunFolder:
         run = RunFolder(RUNS / job.id)
-        with _only_one_sender(run):
+        with only_one_resumer(run):
             remote = self._open(run)
-            record = remote.refresh(even_if_ended=True)
-            # Someone may have brought the job back with the service's own tools.
-            state = self.service.state(job.id, record["submissions"][-1]["name"], remote.settings)
-            if record["status"] not in ENDED or (state and state.phase != "ended"):
+            if not remote.has_surely_ended():
                 raise Refusal(f"{job.id} has not ended. Stop it first, with `inv cancel {job.id}`.")
             if job.script:
                 remote.fetch("code")
             submission, settings = self._draft(job, settings, resuming=True)
             _tell_of_edits(Path(run.read()["submissions"][-1]["snapshot"]), submission.snapshot)
             checks.refuse_if_it_would_fail(submission.job, self.service, settings)
-            self._send_again(remote, submission, settings)
+            self._send_again(RemoteRun(run, self.service, settings), submission)
         return run
 
     def restart(self, run: RunFolder) -> bool:
-        with _only_one_sender(run):
+        with only_one_resumer(run):
             record = run.read()
             was_its_turn = record["attempts"][-1]["status"] in self.service.RESTARTS_ITSELF
             if was_its_turn or not (cause := cause_for_restart(record)):
@@ -129,7 +94,7 @@ class RemoteBackend:
             job, remote = Job(**sent["job"]), self._open(run)
             checksums(Path(sent["snapshot"]))
             submission = Submission(_next_name(job.id, record), job, Path(sent["snapshot"]))
-            self._send_again(remote, submission, remote.settings, restart=cause)
+            self._send_again(remote, submission, restart=cause)
         return True
 
     def refresh(self, run: RunFolder) -> dict[str, Any]:
@@ -161,6 +126,10 @@ class RemoteBackend:
             return Price(settings.node_hourly_price, settings.currency, "NODE_HOURLY_PRICE")
         return self.service.node_price(settings, online)
 
+    def most_restarts(self, job: Job, settings: Settings) -> int:
+        preempted = 0 if "interrupted" in self.service.RESTARTS_ITSELF else job.max_preemptions
+        return self.service.most_requeues(settings) or max(job.max_restarts, preempted)
+
     def _open(self, run: RunFolder) -> RemoteRun:
         return RemoteRun(run, self.service, Settings.load().at(run.read()["place"], run.path.name))
 
@@ -169,8 +138,8 @@ class RemoteBackend:
 
     def _draft(self, job: Job, settings: Settings, resuming: bool) -> tuple[Submission, Settings]:
         run = RunFolder(RUNS / job.id)
-        if not resuming and run.path.exists():
-            raise Refusal(f"There is already a run called {job.id}. Choose another --name.")
+        if not resuming:
+            refuse_taken_name(job.id)
         record = run.read() if resuming else {"submissions": [], "place": {}}
         settings = settings.at(record["place"], job.id)
         job, found = checks.with_defaults(job, self.service, settings), Findings()
@@ -185,8 +154,7 @@ class RemoteBackend:
         price = self.node_price(settings, online)
         price = price and price.times(job.node_count)
         if price or self.service.IS_PAID:
-            preempted = 0 if "interrupted" in self.service.RESTARTS_ITSELF else job.max_preemptions
-            restarts = self.service.most_requeues(settings) or max(job.max_restarts, preempted)
+            restarts = self.most_restarts(job, settings)
             say(describe_bill(job, price, self._workers(job, settings), self.name, restarts))
         return price
 
@@ -201,68 +169,16 @@ class RemoteBackend:
             "price": price and asdict(price),
         }
 
-    def _send_again(
-        self, remote: RemoteRun, submission: Submission, settings: Settings, **facts: Any
-    ) -> None:
-        run, job = remote.run, submission.job
-        facts |= self._prepare(submission, settings)
-        remote.fetch("logs/rank-0.log")
-        before = run.read()
-        facts["run_before"] = {name: before[name] for name in ("status", "strategy", "world_size")}
-        facts["log_starts_at"] = run.log_file(0).stat().st_size if run.log_file(0).exists() else 0
-        remote.forget_ending()
-        run.update(
-            status="queued",
-            strategy=job.strategy,
-            world_size=self._workers(job, settings),
-            submissions=[*before["submissions"], facts],
-        )
-        try:
-            remote.push_record()
-            self._send(submission, settings)
-        except Unsure:
-            raise
-        except KnownError:
-            run.update(**before)
-            with suppress(KnownError):
-                remote.push_record()
-            raise
-
-    def _send(self, submission: Submission, settings: Settings) -> None:
-        run_id = submission.job.id
-        try:
-            self.service.send(submission, settings)
-        except KeyboardInterrupt:
-            raise Unsure(run_id, "Interrupted.") from None
-        except KnownError as error:
-            try:  # an error may have come after the service took the job
-                if self.service.state(run_id, submission.name, settings):
-                    say(f"Warning: {error} The job has arrived all the same.")
-                    return
-                is_sure = not isinstance(error, Unavailable)
-            except KnownError:
-                is_sure = False
-            if is_sure:
-                with suppress(KnownError):
-                    self.service.tidy_up(submission.job, submission.name, settings)
-                raise
-            raise Unsure(run_id, str(error)) from error
+    def _send_again(self, remote: RemoteRun, submission: Submission, **facts: Any) -> None:
+        entry = facts | self._prepare(submission, remote.settings)
+        workers = self._workers(submission.job, remote.settings)
+        sending.send_again(remote, submission, entry, workers)
 
 
 def load_remote(name: str) -> RemoteBackend:
     backend = load_backend(name)
     assert isinstance(backend, RemoteBackend)
     return backend
-
-
-class Unsure(Unavailable):
-    """A job was sent, and nobody knows whether it has arrived."""
-
-    def __init__(self, run_id: str, cause: str) -> None:
-        super().__init__(
-            f"{cause}\nThe job may have arrived all the same, so do not submit it anew. `inv "
-            f"status {run_id}` tells. If it has not, `inv cancel` and then `inv resume` send it."
-        )
 
 
 def _next_name(run_id: str, record: dict[str, Any]) -> str:
@@ -276,11 +192,3 @@ def _tell_of_edits(before: Path, after: Path) -> None:
         edited = [name for name in new if name.endswith(".py") and old.get(name) != new[name]]
         if edited:
             say(f"It goes on with your edits to {', '.join(edited[:5])}{' ...' * bool(edited[5:])}")
-
-
-@contextmanager
-def _only_one_sender(run: RunFolder) -> Iterator[None]:
-    with (run.path / ".resuming").open("w") as lock:
-        with suppress(OSError):  # some network file systems cannot lock
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

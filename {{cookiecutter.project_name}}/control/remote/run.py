@@ -47,28 +47,35 @@ class RemoteRun:
 
     def refresh(self, even_if_ended: bool = False) -> dict[str, Any]:
         if even_if_ended:  # it may have been resumed from another machine
-            self.pull_record()
+            here = self.run.read()
+            self._keep(self._newest_record(here), instead_of=here)
         sent = self.run.read()["submissions"][-1]
         if sent.get("over"):
             return self.run.read()
         # In this order: once the job has ended, the record that follows is its last.
         state = self.service.state(self.id, sent["name"], self.settings)
-        self.pull_record()
-        record = self.run.read()
+        here = self.run.read()
+        record = self._newest_record(here)
         if record["submissions"][-1] != sent:
-            return self.refresh()
+            return self.refresh(even_if_ended=True)
         attempts = [each for each in record["attempts"] if each.get("submission") == sent["name"]]
         age = (datetime.now(UTC) - datetime.fromisoformat(sent["sent"])).total_seconds()
         if state is None and not attempts and age < SECONDS_TO_ARRIVE and not self._is_cancelled():
             state = State("queued", "the service has not confirmed the job")
         if state is None or state.phase == "ended":
+            self._keep(record, instead_of=here)
             return self._close(state, began=bool(attempts))
         running = state.phase == "running" and attempts
-        record |= {"status": "running" if running else "queued", "handle": state.handle}
+        record = record | {"status": "running" if running else "queued", "handle": state.handle}
         record["waiting_for"] = None if running else state.detail or "the nodes are starting"
-        if self.is_a_copy:
-            write_json(self.run.record_file, record)
+        self._keep(record, instead_of=here)
         return record
+
+    def has_surely_ended(self) -> bool:
+        """Someone may have brought the job back with the service's own tools."""
+        record = self.refresh(even_if_ended=True)
+        state = self.service.state(self.id, record["submissions"][-1]["name"], self.settings)
+        return record["status"] in ENDED and (state is None or state.phase == "ended")
 
     def cancel(self, at_once: bool) -> None:
         name = self.run.read()["submissions"][-1]["name"]
@@ -89,11 +96,6 @@ class RemoteRun:
             if not files and name not in ("", "run.json"):  # then it may be a file
                 folder, files, target = folder.rpartition("/")[0], [target.name], target.parent
             self.store.download(folder, target, files, quiet=name in ("logs", "code"))
-
-    def pull_record(self) -> None:
-        if self.is_a_copy and (record := self._stored_record()):
-            # Another machine may reach the same store by other names.
-            write_json(self.run.record_file, record | {"place": self.run.read()["place"]})
 
     def adopt(self, backend: str) -> None:
         if self.is_a_copy and (record := self._stored_record()):
@@ -133,9 +135,7 @@ class RemoteRun:
             record_outcome(run, otherwise="interrupted", ended=run.last_seen())
         record = run.read()
         attempt = record["attempts"][-1]
-        by_service = state and state.cancelled and attempt.get("cause") != TIME_LIMIT
-        stopped = attempt["status"] == "interrupted" or not began or record["status"] == "queued"
-        if stopped and (by_service or self._is_cancelled()):
+        if self._has_ended_by_cancel(record, state):
             record["status"] = attempt["status"] = "cancelled"
         elif record["status"] not in ENDED:  # it was to be restarted, and then was not
             record["status"] = attempt["status"]
@@ -150,6 +150,24 @@ class RemoteRun:
             self.store.write(f"{self.path}/run.json", json.dumps(record, indent=2).encode())
         write_json(run.record_file, record)
         return record
+
+    def _has_ended_by_cancel(self, record: dict[str, Any], state: State | None) -> bool:
+        """Not if it had completed or failed by itself before the cancel came."""
+        attempt = record["attempts"][-1]
+        was_waiting = attempt.get("never_began") or record["status"] == "queued"
+        if not (was_waiting or attempt["status"] == "interrupted"):
+            return False
+        by_service = state and state.cancelled and attempt.get("cause") != TIME_LIMIT
+        return bool(by_service) or self._is_cancelled()
+
+    def _newest_record(self, here: dict[str, Any]) -> dict[str, Any]:
+        stored = self._stored_record() if self.is_a_copy else None
+        # Another machine may reach the same store by other names.
+        return stored | {"place": here["place"]} if stored else here
+
+    def _keep(self, record: dict[str, Any], instead_of: dict[str, Any]) -> None:
+        if self.is_a_copy and record != instead_of:
+            write_json(self.run.record_file, record)
 
     def _stored_record(self) -> dict[str, Any] | None:
         """None also for a run that was not remote, on a login node."""

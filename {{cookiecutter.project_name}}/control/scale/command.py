@@ -11,7 +11,7 @@ from control.gpus import visible_gpus
 from control.job import Job
 from control.listing import table
 from control.project import RUNS
-from control.runs import wait_for_end
+from control.runs import refuse_taken_name, wait_for_end
 from control.scale import jobs
 from control.scale.plot import plot
 from control.scale.report import describe, summarise
@@ -40,9 +40,9 @@ def scale(workload: str, flags: Flags, steps: int, output: str | None) -> None:
     picture = Path(output) if output else RUNS / f"{full.id}.svg"
     if output and (picture.is_dir() or not picture.parent.is_dir()):
         raise Refusal(f"--output is {output}; it must name a file in a folder that exists.")
-    found = Findings()
     for job in short:
-        backend.check(job, settings, found, online=False)
+        refuse_taken_name(job.id)
+    backend.check(short[0], settings, found := Findings(), online=False)  # the others are smaller
     found.warnings.clear()  # each submission gives its own
     found.refuse_errors()
     # Each size but the smallest may need a run on one worker to compare with.
@@ -123,9 +123,8 @@ class Timer:
 
     def _time(self, job: Job) -> Timing:
         say(f"Timing {job.id}: {job.node_count} node(s), {job.processes} worker(s) on each.")
+        refuse_taken_name(job.id)  # before the `try`, which would cancel that run
         run = RunFolder(RUNS / job.id)
-        if run.path.exists():
-            raise Refusal(f"There is already a run called {job.id}. Choose another --name.")
         try:
             wait_for_end(self.backend.submit(job, self.settings, detach=False))
         finally:

@@ -1,6 +1,5 @@
 """Start, watch and stop runs on this machine."""
 
-import fcntl
 import json
 import os
 import platform
@@ -22,7 +21,9 @@ from control.findings import Findings
 from control.flag_check import check_flags
 from control.gpus import visible_gpus
 from control.job import Job
+from control.locks import only_one_resumer
 from control.project import ROOT, RUNS
+from control.runs import log_size, refuse_taken_name, run_before
 from control.settings import Settings
 from runtime.cluster import LAUNCHER_VARIABLES
 from runtime.errors import Refusal
@@ -49,6 +50,10 @@ def check(job: Job, settings: Settings, found: Findings, online: bool) -> None:
 
 def node_price(settings: Settings, online: bool) -> None:
     return None
+
+
+def most_restarts(job: Job, settings: Settings) -> int:
+    return 0  # here the restarts share one time limit
 
 
 def render(job: Job, settings: Settings, resuming: bool = False) -> str:
@@ -83,12 +88,11 @@ def submit(job: Job, settings: Settings, detach: bool) -> RunFolder:
 def resume(job: Job, settings: Settings, detach: bool) -> RunFolder:
     run, request = RunFolder(RUNS / job.id), _request(job, settings)
     prepare(settings, [job.framework], job.strategy, bool(_gpus(job)), job.conda_file)
-    with (run.path / ".resuming").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with only_one_resumer(run):
         _wait_if_ending(run)
         if refresh(run)["status"] not in ENDED:
             raise Refusal(f"{job.id} is still running. Stop it first, with `inv cancel {job.id}`.")
-        before = {name: run.read()[name] for name in ("status", "strategy", "world_size")}
+        before = run_before(run.read())
         run.update(strategy=job.strategy)
         _start(run, job, request, settings, detach, run_before=before)
     return run
@@ -125,7 +129,7 @@ def _start(
         tag=tag,
         world_size=request.workers,
         job=asdict(job),
-        log_starts_at=run.log_file(0).stat().st_size if run.log_file(0).exists() else 0,
+        log_starts_at=log_size(run),
         **facts,
     )
     orders = {
@@ -187,8 +191,7 @@ def _gpus(job: Job) -> list[str]:
 
 def _check(job: Job, settings: Settings) -> tuple[Request, snapshot.Files]:
     """The request, and the files to copy for a script."""
-    if (RUNS / job.id).exists():
-        raise Refusal(f"There is already a run called {job.id}. Choose another --name.")
+    refuse_taken_name(job.id)
     request = _request(job, settings)
     not_code = [RUNS, *([Path(job.data)] if job.data else [])]
     return request, snapshot.list_files(Path(job.script), not_code) if job.script else {}
