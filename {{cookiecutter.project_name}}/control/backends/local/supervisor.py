@@ -49,8 +49,12 @@ def _attend(run: RunFolder, launcher: subprocess.Popen[bytes], orders: dict[str,
     workers, deadline = run.read()["world_size"], math.inf
     # Nothing more is sent, so stdin becomes readable only when `inv` has gone.
     watched = [] if orders["detach"] else [sys.stdin]
-    pulses = Pulses(run)
-    while time.time() < deadline and not pulses.have_all_stopped():
+    pulses, next_pulse = Pulses(run), 0.0
+    while time.time() < deadline:
+        if time.monotonic() > next_pulse:
+            if pulses.have_all_stopped():
+                return
+            next_pulse = time.monotonic() + 1  # as often as the workers write them
         if select.select(watched, [], [], 0.1)[0]:
             watched = []
             run.request_stop("interrupted")
