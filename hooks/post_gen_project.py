@@ -89,6 +89,7 @@ FILES_OF = {
         "control/remote",
         "control/tasks/cluster.py",
         "control/tasks/transfer.py",
+        "runtime/launch/attempt.py",
         "runtime/launch/node.py",
         "runtime/launch/orders.py",
         "runtime/launch/peers.py",

@@ -12,6 +12,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
+from control.azure.mirror import mirrored
 from runtime.errors import Interrupted, TrainingError
 from runtime.launch.node import Node
 from runtime.launch.orders import Orders, seconds_to_save
@@ -55,7 +56,9 @@ def clock_started(orders: Orders) -> float:
 
 def attend_and_conclude(node: Node) -> int:
     """The service ends all nodes when one fails, so after a stop each waits for the others."""
-    if status := node.attend():
+    with mirrored(node.run, node.ranks):
+        status = node.attend()
+    if status:
         return status
     stored, leads = RunFolder(node.run.path), 0 in node.ranks
     patience = seconds_to_save(node.orders.time_limit) if node.stopping else SECONDS_TO_SEE

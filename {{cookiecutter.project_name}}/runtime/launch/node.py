@@ -1,12 +1,11 @@
 """What a cluster starts: a process that looks after one or more workers on its node.
 
-It has them save before the time limit or on a cancel, and keeps the run folder up to date. Like
-all that it imports, it needs only Python 3.10, so that it also runs in a user's own image.
+It has them save before the time limit or on a cancel. Like all that it imports, it needs only
+Python 3.10, so that it also runs in a user's own image.
 """
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,10 +15,10 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from runtime import machine
-from runtime.errors import KnownError, Refusal, TrainingError
+from runtime.errors import KnownError, TrainingError
 from runtime.launch.orders import SCRIPT_FOLDER, SNAPSHOT, Orders, seconds_to_save
 from runtime.launch.peers import PATIENCE_SECONDS, Peers
 from runtime.launch.staging import staged
@@ -27,8 +26,7 @@ from runtime.run_folder import RunFolder, now, replacing, write_json
 from runtime.stopping import STOP_SIGNALS
 
 SECONDS_AFTER_FAILURE = 10  # for the other workers to end by themselves
-STALE_SECONDS = 150
-PUBLISH_SECONDS, ALIVE_SECONDS = 3, 30
+ALIVE_SECONDS = 30
 
 
 def run_entry(main: Callable[..., int]) -> NoReturn:
@@ -36,22 +34,6 @@ def run_entry(main: Callable[..., int]) -> NoReturn:
         sys.exit(main(*sys.argv[1:]))
     except KnownError as error:
         sys.exit(f"Error: {error}")
-
-
-def begin_attempt(run: RunFolder, submission: str, world_size: int, leads: bool) -> dict[str, Any]:
-    """Returns what the record says of this submission. Only the node that `leads` writes to it."""
-    record = _read_patiently(run, submission)
-    sent = record["submissions"][-1]
-    if sent["name"] != submission:
-        raise Refusal(f"This is {submission}, but the run has gone on as {sent['name']}.")
-    if not leads:
-        return sent
-    if record["attempts"] and "ended" not in record["attempts"][-1]:
-        # The cluster has restarted the job by itself.
-        run.end_attempt("interrupted", ended=run.last_seen())
-    facts = {name: sent[name] for name in ("job", "run_before") if name in sent}
-    run.add_attempt(submission=submission, world_size=world_size, **facts)
-    return sent
 
 
 @dataclass
@@ -80,7 +62,7 @@ class Node:
         """Run the workers to their end. The status is 0 also when they were told to stop."""
         for number in STOP_SIGNALS:
             signal.signal(number, self._pass_on)
-        self._take_over_files()
+        self.run.log_file(0).parent.mkdir(parents=True, exist_ok=True)
         done = threading.Event()
         watcher = threading.Thread(target=self._watch, args=(done,), daemon=True)
         watcher.start()
@@ -97,29 +79,6 @@ class Node:
             watcher.join()
             if 0 in self.ranks:
                 self._note_life()
-            for file in self._growing_files() + self._endings():
-                self.run.publish(file)
-
-    def _growing_files(self) -> list[Path]:
-        kinds = (self.run.log_file, self.run.trace_file, self.run.audit_file)
-        own = [kind(rank) for rank in self.ranks for kind in kinds]
-        return own + [self.run.metrics_file, self.run.alive_file] * (0 in self.ranks)
-
-    def _endings(self) -> list[Path]:
-        """The exit records come last, since they say that the rest is there."""
-        shared = [self.run.stop_file, self.run.hang_file] * (0 in self.ranks)
-        # Any node may be the first whose time is up.
-        return [*shared, self.run.time_up_file, *map(self.run.exit_file, self.ranks)]
-
-    def _take_over_files(self) -> None:
-        self.run.log_file(0).parent.mkdir(parents=True, exist_ok=True)
-        if self.run.scratch:
-            for file in self._endings():
-                self.run.published(file).unlink(missing_ok=True)
-            for file in self._growing_files():
-                if self.run.published(file).exists():
-                    file.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(self.run.published(file), file)
 
     def _start_workers(self, stack: ExitStack) -> None:
         orders, peers, data = self.orders, self.peers, self.data
@@ -182,17 +141,17 @@ class Node:
             if not failure and not self.stopping:
                 failure, failed_at = next(filter(None, statuses), 0), time.monotonic()
             if None not in statuses:
-                return failure if failure >= 0 else 128 - failure
+                break
             if failure and time.monotonic() - failed_at > SECONDS_AFTER_FAILURE:
                 for worker in self.workers:
                     worker.terminate()
-                return failure if failure > 0 else 128 - failure
+                break
             time.sleep(0.1)
+        return failure if failure >= 0 else 128 - failure
 
     def _watch(self, done: threading.Event) -> None:
         deadline = self.started + self.orders.time_limit - seconds_to_save(self.orders.time_limit)
-        published: dict[Path, int] = {}
-        publish_at = noted_at = 0.0
+        noted_at = 0.0
         while not done.wait(min(5, max(0.5, self.size / 20))):
             try:
                 if 0 in self.ranks and time.monotonic() - noted_at > ALIVE_SECONDS:
@@ -202,13 +161,6 @@ class Node:
                 elif time.time() > deadline or self.run.time_up_file.exists():
                     self.run.time_up_file.touch()
                     self._stop("interrupted")
-                if self.run.scratch and (began := time.monotonic()) > publish_at:
-                    for file in filter(Path.exists, self._growing_files()):
-                        if (changed := file.stat().st_mtime_ns) != published.get(file):
-                            self.run.publish(file)
-                            published[file] = changed
-                    # Large files are copied less often, so that this stays a small load.
-                    publish_at = began + max(PUBLISH_SECONDS, 20 * (time.monotonic() - began))
             except OSError as error:
                 print(f"Warning: {error}. Trying again.", file=sys.stderr, flush=True)
 
@@ -235,17 +187,6 @@ class Node:
         print(text, file=sys.stderr, flush=True)
         with self.run.log_file(self.ranks[0]).open("a", encoding="utf-8") as log:
             print(text, file=log)
-
-
-def _read_patiently(run: RunFolder, submission: str) -> dict[str, Any]:
-    """A mount may show an old copy of the record for a while, or none while it is replaced."""
-    for _ in range(STALE_SECONDS):
-        with suppress(Refusal):
-            record = run.read()
-            if any(each["name"] == submission for each in record["submissions"]):
-                return record
-        time.sleep(1)
-    return run.read()
 
 
 def _first_in(name: str, folder: Path, given: Mapping[str, str] | None = None) -> str:

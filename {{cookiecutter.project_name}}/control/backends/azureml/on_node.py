@@ -16,7 +16,8 @@ from pathlib import Path
 
 from control.azure.on_node import attend_and_conclude, clock_started, read_secrets
 from runtime.cluster import Cluster
-from runtime.launch.node import Node, begin_attempt, run_entry
+from runtime.launch.attempt import begin_attempt
+from runtime.launch.node import Node, run_entry
 from runtime.launch.orders import Orders
 from runtime.launch.peers import Peers
 from runtime.run_folder import RunFolder

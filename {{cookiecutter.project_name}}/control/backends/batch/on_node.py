@@ -13,7 +13,8 @@ from pathlib import Path
 from control.azure.on_node import attend_and_conclude, clock_started, exit_status_of, read_secrets
 from control.gpus import visible_gpus
 from runtime.errors import Interrupted, TrainingError
-from runtime.launch.node import Node, begin_attempt, run_entry
+from runtime.launch.attempt import begin_attempt
+from runtime.launch.node import Node, run_entry
 from runtime.launch.orders import Orders
 from runtime.launch.peers import Peers
 from runtime.run_folder import RunFolder

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import Interrupted, Refusal, TrainingError
-from runtime.launch.node import Node, begin_attempt, run_entry
+from runtime.launch.attempt import begin_attempt
+from runtime.launch.node import Node, run_entry
 from runtime.launch.orders import SCRIPT_FOLDER, SNAPSHOT, Orders
 from runtime.launch.outcome import TIME_LIMIT, record_outcome
 from runtime.launch.peers import PORTS, Peers
