@@ -1,5 +1,6 @@
 """The tasks for an Azure account. The SDKs are imported late, to keep `inv --list` quick."""
 
+import importlib
 from typing import Any
 
 from invoke import Collection, Context, Task
@@ -7,7 +8,6 @@ from invoke import Collection, Context, Task
 from control.backends import REMOTE_BACKENDS
 from control.cli import say, task
 from control.settings import Settings
-from control.tasks.cluster import cluster_of
 from control.tasks.transfer import KINDS
 from runtime.errors import Refusal
 
@@ -36,8 +36,9 @@ def delete(context: Context, yes: bool = False, dry_run: bool = False) -> None:
     from control.remote.steps import is_confirmed
 
     settings = Settings.load()
-    clusters = [cluster_of(name) for name in ("azureml", "batch") if name in REMOTE_BACKENDS]
-    removal = plan_removal(settings, [each.plan_removal for each in clusters])
+    on_azure = [name for name in ("azureml", "batch") if name in REMOTE_BACKENDS]
+    planners = [importlib.import_module(f"control.backends.{name}.removal") for name in on_azure]
+    removal = plan_removal(settings, [each.plan_removal for each in planners])
     print(removal.describe())
     if dry_run or not removal.steps:
         return

@@ -1,7 +1,5 @@
-"""The workspace, its datastore and its cluster: creating, showing and removing them."""
+"""The workspace, its datastore and its cluster: creating and showing them."""
 
-import re
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,9 +8,10 @@ from azure.ai.ml import entities
 from control.azure import roles, storage
 from control.azure.account import with_subscription
 from control.azure.errors import explained, or_none
-from control.azure.removal import Removal
 from control.azure.settings import azure_of, is_ours, owner_tags
-from control.azure.sizes import check_quota, check_size_exists, refuse_retired_size
+from control.azure.sizes import refuse_retired_size
+from control.backends.azureml.quota import check_size_and_quota
+from control.backends.azureml.replies import field_of
 from control.backends.azureml.settings import Names
 from control.backends.azureml.workspace import connect
 from control.findings import Findings
@@ -116,27 +115,6 @@ def refuse_other_container(store: Any, settings: Settings) -> None:
 
 
 @explained()
-def check_size_and_quota(settings: Settings, nodes: int, found: Findings) -> int | None:
-    """Returns the megabytes of a node's disk."""
-    compute, name = connect(settings).compute, azure_of(settings).cluster_vm_size
-    sizes = {str(each.name).lower(): vars(each) for each in compute.list_sizes()}
-    size, spot = sizes.get(name.lower()), settings.cluster_priority == "spot"
-    check_size_exists(size is not None, settings, found)
-    if size is None:
-        return None
-    if spot and _field(size, "lowprioritycapable") is False:
-        found.errors.append(f"{name} cannot be Spot here. Set CLUSTER_PRIORITY=dedicated.")
-    for usage in map(vars, compute.list_usage()):
-        label, kind = str(usage["name"]["value"]), _letters(usage["type"])
-        is_for_spot = "lowpriority" in _letters(label) + kind
-        is_total = _letters(label).startswith("total") and "cores" in kind
-        is_family = _letters(label).startswith(_letters(_field(size, "family")))
-        if "workspace" not in kind and is_for_spot == spot and (is_total or is_family):
-            check_quota(nodes * _field(size, "vcpus"), usage["limit"], label, settings, found)
-    return _field(size, "maxresourcevolumemb")
-
-
-@explained()
 def nodes(settings: Settings) -> tuple[str, list[dict[str, Any]]]:
     name = azure_of(settings).cluster_name
     if not (found := find_cluster(settings)):
@@ -144,7 +122,7 @@ def nodes(settings: Settings) -> tuple[str, list[dict[str, Any]]]:
     listed = map(vars, connect(settings).compute.list_nodes(name))
     columns = {"node": "nodeid", "state": "nodestate", "job": "runid"}
     scale = f"{found.min_instances} to {found.max_instances} {found.tier} nodes of {found.size}"
-    rows = [{title: _field(node, key) for title, key in columns.items()} for node in listed]
+    rows = [{title: field_of(node, key) for title, key in columns.items()} for node in listed]
     return f"{name}: {scale}", rows
 
 
@@ -153,43 +131,6 @@ def empty(settings: Settings, ask: bool) -> None:
         f"Azure ML releases a node {IDLE_SECONDS} s after its job, down to CLUSTER_MIN_NODES. Use "
         "`inv cancel RUN`, or lower that key and run `inv setup`."
     )
-
-
-def plan_removal(settings: Settings, removal: Removal) -> None:
-    for each in removal.resources:
-        if each.type.lower() == "microsoft.machinelearningservices/workspaces":
-            _plan_workspace(each, settings.at({"WORKSPACE": each.name}, each.name), removal)
-
-
-def _plan_workspace(resource: Any, settings: Settings, removal: Removal) -> None:
-    client = connect(settings)
-    computes = list(client.compute.list())
-    others = [each.name for each in computes if not is_ours(each.tags)]
-    if is_ours(resource.tags) and not others:
-        removal.add(
-            f"the workspace {resource.name}, with its clusters and its history of jobs",
-            lambda: client.workspaces.begin_delete(
-                resource.name, delete_dependent_resources=False, permanently_delete=True
-            ).result(),
-            resource.id,
-        )
-        workspace = client.workspaces.get(resource.name)
-        registry = str(workspace and workspace.container_registry).lower()
-        for each in removal.resources:
-            # Azure makes it for the first image, without our tag, and names it by a long number.
-            if each.id.lower() == registry and re.fullmatch("[0-9a-f]{32}", each.name):
-                removal.add_resource(each.id, f"the workspace's registry {each.name}")
-        return
-    if is_ours(resource.tags):
-        for each in removal.resources:
-            if "createdByToolkit" in (each.tags or {}):  # the workspace, and what came with it
-                removal.keep(each.id, f"the workspace has the cluster {others[0]} of others")
-    for each in (each for each in computes if is_ours(each.tags)):
-        remove = partial(lambda name: client.compute.begin_delete(name).result(), each.name)
-        removal.add(f"the cluster {each.name} in {resource.name}", remove)
-    for store in (each for each in client.datastores.list() if is_ours(each.tags)):
-        remove = partial(client.datastores.delete, store.name)
-        removal.add(f"the datastore {store.name} in {resource.name}", remove)
 
 
 def _find_workspace(settings: Settings) -> Any:
@@ -234,13 +175,3 @@ def _datastore_step(settings: Settings) -> Step:
         explained()(lambda: datastores.create_or_update(wanted)),
         is_as_asked,
     )
-
-
-def _field(entity: Mapping[str, Any], name: str) -> Any:
-    """The SDK leaves some replies in the service's spelling, beside its own empty fields."""
-    values = (value for key, value in entity.items() if _letters(key) == name)
-    return next((value for value in values if value is not None), None)
-
-
-def _letters(text: object) -> str:
-    return re.sub(r"[^a-z0-9]", "", str(text).lower())

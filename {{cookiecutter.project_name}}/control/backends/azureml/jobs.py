@@ -11,6 +11,7 @@ from control.azure.errors import explained, or_none
 from control.azure.settings import azure_of, is_ours
 from control.azure.vault import put_secrets, withdraw_secrets
 from control.backends.azureml import cluster
+from control.backends.azureml.quota import check_size_and_quota
 from control.backends.azureml.request import environment_of, render
 from control.backends.azureml.settings import Names
 from control.backends.azureml.workspace import connect, vault_of
@@ -39,7 +40,7 @@ def check_online(job: Job, settings: Settings, found: Findings) -> None:
     if not store:
         raise Refusal(f"There is no datastore {names.datastore_name} yet. Run `inv setup`.")
     cluster.refuse_other_container(store, settings)
-    disk = cluster.check_size_and_quota(settings, job.node_count, found)
+    disk = check_size_and_quota(settings, job.node_count, found)
     warn_if_data_does_not_fit(job, azure, disk, found)
     if (existing := cluster.find_cluster(settings)) and not found.errors:
         cluster.refuse_other_nodes(existing, settings)

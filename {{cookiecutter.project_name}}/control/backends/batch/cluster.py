@@ -1,9 +1,9 @@
-"""The Batch account, its pool, a registry and a vault: creating, showing and removing them."""
+"""The Batch account, its pool, a registry and a vault: creating and showing them."""
 
 from functools import partial
 from typing import Any
 
-from azure.mgmt.batch import BatchManagementClient, models
+from azure.mgmt.batch import models
 from azure.mgmt.containerregistry import ContainerRegistryManagementClient
 from azure.mgmt.containerregistry import models as registries
 from azure.mgmt.keyvault import KeyVaultManagementClient
@@ -12,13 +12,13 @@ from azure.mgmt.keyvault import models as vaults
 from control.azure import roles, storage
 from control.azure.account import manager, whoami, with_subscription
 from control.azure.errors import explained, or_none
-from control.azure.removal import Removal
 from control.azure.settings import azure_of, is_ours, owner_tags
-from control.azure.sizes import check_quota, check_size_exists, refuse_retired_size
+from control.azure.sizes import refuse_retired_size
 from control.backends.batch import pool, registry
+from control.backends.batch.checks import check_pool, check_size_and_quota
 from control.backends.batch.definition import describe_pool
+from control.backends.batch.jobs import cancel
 from control.backends.batch.settings import (
-    MOUNT,
     Keys,
     account_name,
     azure_registry_in,
@@ -57,52 +57,6 @@ def steps(settings: Settings) -> list[Step]:
     ]
 
 
-def check_pool(settings: Settings, found: Findings) -> None:
-    """With any of these, a task would wait for ever, and Batch would not say why."""
-    azure, has = azure_of(settings), pool.find_pool(settings)
-    blobs = [each.azure_blob_file_system_configuration for each in has.mount_configuration or []]
-    mounts = [(b.account_name, b.container_name, b.relative_mount_path) for b in blobs if b]
-    machines = has.virtual_machine_configuration
-    faults = {
-        f"has {has.task_slots_per_node} task slots per node, not 1": has.task_slots_per_node != 1,
-        "has no inter-node communication": not has.enable_inter_node_communication,
-        "runs no containers": not (machines and machines.container_configuration),
-        f"has nodes of {has.vm_size}": str(has.vm_size).lower() != azure.cluster_vm_size.lower(),
-        f"does not mount the container {azure.container_name} as {MOUNT}": (
-            (azure.account_name, azure.container_name, MOUNT) not in mounts
-        ),
-    }
-    if wrong := [fault for fault, holds in faults.items() if holds]:
-        found.errors.append(
-            f"The pool {has.id} {' and '.join(wrong)}. That cannot be changed, so choose another "
-            "CLUSTER_NAME and run `inv setup --backend batch`; an empty pool costs nothing."
-        )
-
-
-@explained()
-def check_size_and_quota(settings: Settings, nodes: int, found: Findings) -> int | None:
-    """Returns the megabytes of a node's disk."""
-    azure = azure_of(settings)
-    account = pool.find_account(azure, account_name(settings))
-    sizes = _batch(settings).location.list_supported_virtual_machine_skus(account.location)
-    size = next((e for e in sizes if str(e.name).lower() == azure.cluster_vm_size.lower()), None)
-    check_size_exists(size is not None, settings, found)
-    if size is None:
-        return None
-    has = {each.name: each.value for each in size.capabilities or []}
-    cores = int(has.get("vCPUs") or 0)
-    limits = {"Batch's Spot cores": account.low_priority_core_quota}
-    if settings.cluster_priority == "dedicated":
-        limits = {"Batch's dedicated cores": account.dedicated_core_quota}
-        for each in account.dedicated_core_quota_per_vm_family or []:
-            is_ours = each.name.lower() == str(size.family_name).lower()
-            if is_ours and account.dedicated_core_quota_per_vm_family_enforced:
-                limits[f"{each.name} in Batch"] = each.core_quota
-    for kind, limit in limits.items():
-        check_quota(nodes * cores, limit, kind, settings, found)
-    return int(has.get("MaxResourceVolumeMB") or 0)
-
-
 @explained()
 def nodes(settings: Settings) -> tuple[str, list[dict[str, Any]]]:
     has = pool.find_pool(settings)
@@ -120,8 +74,6 @@ def nodes(settings: Settings) -> tuple[str, list[dict[str, Any]]]:
 
 @explained()
 def empty(settings: Settings, ask: bool) -> None:
-    from control.backends.batch.jobs import cancel
-
     if not pool.is_ours_to_scale(pool.find_pool(settings)):
         raise Refusal("This project has not created that pool, so it leaves its size alone.")
     names = [each.id for each in pool.active_jobs(settings)]
@@ -132,34 +84,11 @@ def empty(settings: Settings, ask: bool) -> None:
     pool.release_nodes(settings)
 
 
-def plan_removal(settings: Settings, removal: Removal) -> None:
-    group, pools = removal.azure.resource_group, _batch(settings).pool
-    for each in (e for e in removal.resources if e.type.lower() == "microsoft.batch/batchaccounts"):
-        listed = list(pools.list_by_batch_account(group, each.name))
-        others = [one.name for one in listed if not is_ours(_metadata(one))]
-        if is_ours(each.tags) and not others:
-            removal.add_resource(each.id, f"the Batch account {each.name}, with its pools")
-            continue
-        if is_ours(each.tags):
-            removal.keep(each.id, f"it has the pool {others[0]} of others")
-        for name in (one.name for one in listed if one.name not in others):
-            remove = partial(lambda *at: pools.begin_delete(*at).result(), group, each.name, name)
-            removal.add(f"the pool {name} in {each.name}", remove)
-
-
-def _batch(settings: Settings) -> BatchManagementClient:
-    return manager(BatchManagementClient, azure_of(settings))
-
-
-def _metadata(found: models.Pool) -> dict[str, str]:
-    return {each.name: each.value for each in found.metadata or []}
-
-
 def _account_step(settings: Settings) -> Step:
     azure, name = azure_of(settings), account_name(settings)
     wanted = models.BatchAccountCreateParameters(location=azure.region, tags=owner_tags())
     create = partial(
-        _batch(settings).batch_account.begin_create, azure.resource_group, name, wanted
+        pool.management(settings).batch_account.begin_create, azure.resource_group, name, wanted
     )
     return Step(
         f"the Batch account {name}",
@@ -216,14 +145,14 @@ def _registry_steps(settings: Settings) -> list[Step]:
 
 
 def _pool_step(settings: Settings) -> Step:
-    azure, pools = azure_of(settings), _batch(settings).pool
+    azure, pools = azure_of(settings), pool.management(settings).pool
     names = (azure.resource_group, account_name(settings), azure.cluster_name)
     least, most = settings.cluster_min_nodes, settings.cluster_max_nodes
     scale = {"scale": f"{least} to {most} {settings.cluster_priority} nodes"}
 
     def is_as_asked() -> bool:
         found = or_none(pools.get, *names)
-        has = _metadata(found) if found else {}
+        has = pool.metadata_of(found) if found else {}
         return bool(found) and (not is_ours(has) or has == owner_tags() | scale)
 
     @explained()

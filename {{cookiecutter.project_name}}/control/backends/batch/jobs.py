@@ -13,7 +13,7 @@ from control.azure.blobs import open_blobs, warn_if_data_does_not_fit
 from control.azure.errors import code_of, explained, or_none
 from control.azure.settings import azure_of
 from control.azure.vault import put_secrets, vault_url, withdraw_secrets
-from control.backends.batch import cluster, pool, registry
+from control.backends.batch import checks, pool, registry
 from control.backends.batch.request import TASK, code_path, job_id, render
 from control.backends.batch.settings import vault_name
 from control.cli import say
@@ -27,8 +27,8 @@ CANCELLED = "cancelled"
 
 
 def check_online(job: Job, settings: Settings, found: Findings) -> None:
-    cluster.check_pool(settings, found)
-    disk = cluster.check_size_and_quota(settings, job.node_count, found)
+    checks.check_pool(settings, found)
+    disk = checks.check_size_and_quota(settings, job.node_count, found)
     warn_if_data_does_not_fit(job, azure_of(settings), disk, found)
     registry.check_image(job, settings, found)
 

@@ -1,5 +1,6 @@
 """The pool's size: as many nodes as the waiting jobs need, and none without a job."""
 
+import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -26,6 +27,10 @@ PATIENCE_SECONDS = 900
 
 def connect(settings: Settings) -> BatchClient:
     return _connect(azure_of(settings), account_name(settings))
+
+
+def management(settings: Settings) -> BatchManagementClient:
+    return manager(BatchManagementClient, azure_of(settings))
 
 
 def find_account(azure: Azure, name: str) -> Any:
@@ -58,14 +63,25 @@ def formula(settings: Settings, nodes: int, surely_until: datetime | None = None
     return "\n".join(lines)
 
 
+def size_in(text: str | None) -> int | None:
+    """The nodes that `formula` has asked for. Batch keeps that number nowhere else."""
+    found = re.search(r"\) \? (\d+) :", text or "")
+    return int(found[1]) if found else None
+
+
 def active_jobs(settings: Settings) -> list[models.BatchJob]:
     pool = azure_of(settings).cluster_name
     jobs = connect(settings).list_jobs(filter="state eq 'active'")
     return [each for each in jobs if (each.pool_info.pool_id or "").lower() == pool.lower()]
 
 
+def metadata_of(pool: Any) -> dict[str, str]:
+    """For the pool of either SDK."""
+    return {each.name: each.value for each in pool.metadata or []}
+
+
 def is_ours_to_scale(pool: models.BatchPool) -> bool:
-    return is_ours({each.name: each.value for each in pool.metadata or []})
+    return is_ours(metadata_of(pool))
 
 
 @explained()
@@ -77,7 +93,7 @@ def grow(settings: Settings, just_sent: bool) -> None:
     ]
     nodes = max(min(sum(needs), settings.cluster_max_nodes), *needs, settings.cluster_min_nodes)
     pool = find_pool(settings)
-    is_set = pool.enable_auto_scale and f") ? {nodes} :" in str(pool.auto_scale_formula)
+    is_set = pool.enable_auto_scale and size_in(pool.auto_scale_formula) == nodes
     if not is_ours_to_scale(pool) or (is_set and not just_sent):
         return None
     deadline = time.monotonic() + PATIENCE_SECONDS * just_sent
