@@ -1,4 +1,4 @@
-"""Read and change a .env file, and keep the line of each value for error messages."""
+"""Read a .env file, and keep the line of each value for error messages."""
 
 import codecs
 import io
@@ -9,7 +9,6 @@ from pathlib import Path
 from dotenv.parser import Binding, parse_stream
 
 from runtime.errors import Refusal
-from runtime.run_folder import replacing
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Entry:
 def read_env_file(path: Path) -> dict[str, Entry]:
     """Values stay text: nothing such as ${HOME} is expanded. The last line for a key wins."""
     entries = {}
-    for binding in _bindings(path):
+    for binding in bindings_in(path):
         text = binding.original.string
         blank_lines = text[: len(text) - len(text.lstrip())].count("\n")
         place = f"{path.name} line {binding.original.line + blank_lines}"
@@ -35,22 +34,7 @@ def read_env_file(path: Path) -> dict[str, Entry]:
     return entries
 
 
-def write_entry(path: Path, key: str, value: str) -> None:
-    """The other lines stay as they are. `value` has no quote or backslash."""
-    read_env_file(path)  # a file that cannot be read is not rewritten
-    lines = [each.original.string for each in _bindings(path)]
-    line = f"{key}={value}\n" if re.fullmatch(r"[\w-]*", value) else f"{key}='{value}'\n"
-    places = [number for number, each in enumerate(_bindings(path)) if each.key == key]
-    for number in places:
-        lines[number] = lines[number][: -len(lines[number].lstrip())] + line
-    if not places:
-        lines.append(line if not lines or lines[-1].endswith("\n") else f"\n{line}")
-    with replacing(path.resolve()) as temporary:
-        temporary.touch(mode=0o600)
-        temporary.write_text("".join(lines), encoding="utf-8")
-
-
-def _bindings(path: Path) -> list[Binding]:
+def bindings_in(path: Path) -> list[Binding]:
     return list(parse_stream(io.StringIO(_decode(path), newline=None)))
 
 

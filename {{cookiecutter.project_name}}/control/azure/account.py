@@ -14,10 +14,10 @@ from azure import identity
 from azure.core.credentials import TokenCredential
 from azure.core.exceptions import ClientAuthenticationError
 
+from control.azure.env_entry import write_entry
 from control.azure.errors import explained
 from control.azure.settings import Azure, Cloud, azure_of
 from control.cli import say
-from control.env_file import write_entry
 from control.project import ROOT
 from control.settings import Settings
 from runtime.errors import NotSignedIn, Refusal

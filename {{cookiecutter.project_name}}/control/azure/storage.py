@@ -10,10 +10,10 @@ from azure.mgmt.storage import StorageManagementClient, models
 from control.azure import roles
 from control.azure.account import manager, with_subscription
 from control.azure.blobs import open_blobs
+from control.azure.env_entry import write_entry
 from control.azure.errors import Denied, explained, or_none
 from control.azure.settings import Azure, azure_of, owner_tags
 from control.cli import say
-from control.env_file import write_entry
 from control.project import ROOT
 from control.remote.steps import Step
 from control.settings import Settings

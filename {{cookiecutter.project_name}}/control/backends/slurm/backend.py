@@ -11,6 +11,7 @@ from typing import Any
 from control.backends.slurm import environment, request
 from control.backends.slurm.settings import Slurm
 from control.backends.slurm.shell import Shell
+from control.backends.slurm.state import state_of
 from control.backends.slurm.store import ShellStore
 from control.durations import describe_duration, parse_duration
 from control.findings import Findings
@@ -24,10 +25,6 @@ from control.settings import Settings
 from runtime.cluster import LAUNCHER_VARIABLES
 from runtime.errors import Refusal, Unavailable
 
-PARTING = "the-notes-follow"
-ENDED = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL")
-ENDED_TOO = ("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT")
-RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
 # sbatch hands its variables on to the job, and some of them overrule the script's directives.
 NOT_INHERITED = (
     r"SLURMD?_.*|SRUN_.*|DDL_.*|OMPI_.*|PMIX?_.*|HOROVOD_GLOO_.*|TF_CONFIG"
@@ -113,35 +110,7 @@ class SlurmService:
         _sbatch(job, settings, enter, f"--parsable >logs/{name}.job", script)
 
     def state(self, run_id: str, name: str, settings: Settings) -> State | None:
-        """By name and folder, which also finds a job whose number never reached us."""
-        shell = Shell.of(settings)
-        runs, listing = shell.quote("runs"), f"squeue -h -a -t all --name={name} -o '%i|%T|%r|%Z'"
-        # The user's own filters could hide the job.
-        script = (
-            f"unset $(compgen -e SQUEUE_); {listing} || exit; echo {PARTING}; cd {runs} || exit 0"
-        )
-        script += f"; pwd -P; cat {run_id}/logs/{name}.job 2>/dev/null; true"
-        queue, _, notes = shell.run(script, login=True).decode().partition(f"{PARTING}\n")
-        jobs = [line.split("|", 3) for line in queue.splitlines() if line.count("|") > 2]
-        if not notes and any(job[3].endswith(f"/{run_id}") for job in jobs):
-            raise Unavailable(f"{name} is in Slurm's queue, but its folder is out of reach.")
-        folder = notes.partition("\n")[0] + f"/{run_id}"
-        # Some sites' sbatch prints more than the number.
-        noted = "".join(re.findall(r"^(\d+)(?:;\S+)?$", notes, re.MULTILINE)[-1:])
-        ours = [job for job in jobs if job[0] == noted or (not noted and job[3] == folder)]
-        if ours:
-            number, status, reason, _ = ours[-1]
-        elif noted.isdecimal():  # the controller has forgotten it, and there may be no accounting
-            status = _last_status(shell, run_id, noted)
-            return State("ended", f"its Slurm job is {status}", status == "CANCELLED", noted)
-        else:
-            return None
-        if status in (*ENDED, *ENDED_TOO):
-            return State("ended", f"its Slurm job is {status}", status == "CANCELLED", number)
-        phase = "running" if status in RUNNING else "queued"
-        return State(
-            phase, "" if reason == "None" else f"Slurm's reason is {reason}", handle=number
-        )
+        return state_of(Shell.of(settings), run_id, name)
 
     def cancel(self, run_id: str, name: str, settings: Settings) -> None:
         if (state := self.state(run_id, name, settings)) and state.phase != "ended":
@@ -153,24 +122,6 @@ class SlurmService:
 
     def clients(self, settings: Settings) -> dict[str, Any]:
         return {"shell": Shell.of(settings), "store": self.open_store(settings)}
-
-
-def _last_status(shell: Shell, run_id: str, number: str) -> str:
-    words = shell.run(
-        f"sacct -nPX -j {number} -o State 2>/dev/null | tail -n 1", login=True
-    ).split()
-    if words and words[0].decode() in (*ENDED, *ENDED_TOO):
-        return words[0].decode()
-    log = shell.run(f"tail -n 50 {shell.quote(f'runs/{run_id}/logs/launcher.log')} 2>&1 || true")
-    # Slurm's own last words. Any other cause than scancel has a DUE TO.
-    endings = re.findall(
-        rf"JOB {number} ON \S+ CANCELLED AT \S+ (.*)\*\*\*", log.decode(errors="replace")
-    )
-    return (
-        "CANCELLED"
-        if endings and endings[-1].strip() in ("", "DUE to SIGNAL Terminated")
-        else "no longer known"
-    )
 
 
 def _check_time_limit(job: Job, settings: Settings, found: Findings) -> None:

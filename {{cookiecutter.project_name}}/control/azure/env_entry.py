@@ -1,0 +1,22 @@
+"""Write a key to .env, as `inv select-subscription` and `inv storage.store-key` do."""
+
+import re
+from pathlib import Path
+
+from control.env_file import bindings_in, read_env_file
+from runtime.run_folder import replacing
+
+
+def write_entry(path: Path, key: str, value: str) -> None:
+    """The other lines stay as they are. `value` has no quote or backslash."""
+    read_env_file(path)  # a file that cannot be read is not rewritten
+    lines = [each.original.string for each in bindings_in(path)]
+    line = f"{key}={value}\n" if re.fullmatch(r"[\w-]*", value) else f"{key}='{value}'\n"
+    places = [number for number, each in enumerate(bindings_in(path)) if each.key == key]
+    for number in places:
+        lines[number] = lines[number][: -len(lines[number].lstrip())] + line
+    if not places:
+        lines.append(line if not lines or lines[-1].endswith("\n") else f"\n{line}")
+    with replacing(path.resolve()) as temporary:
+        temporary.touch(mode=0o600)
+        temporary.write_text("".join(lines), encoding="utf-8")
