@@ -7,9 +7,10 @@ from typing import Any
 from control.backends import Backend
 from control.cli import choice, say
 from control.durations import describe_duration
+from control.flags import Flags
 from control.job import Job
+from control.job_from_flags import WORKLOADS, workload_job
 from control.settings import Settings
-from control.tasks.training import WORKLOADS, Flags, workload_job
 from runtime.errors import Refusal
 from runtime.stopping import STOP_SIGNALS
 

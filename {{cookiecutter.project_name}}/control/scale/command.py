@@ -7,6 +7,7 @@ from pathlib import Path
 from control.backends import Backend, load_backend
 from control.cli import say
 from control.findings import Findings
+from control.flags import Flags
 from control.gpus import visible_gpus
 from control.job import Job
 from control.listing import table
@@ -23,7 +24,6 @@ from control.series import (
     treat_signals_as_ctrl_c,
 )
 from control.settings import Settings
-from control.tasks.training import Flags
 from runtime import machine
 from runtime.errors import KnownError, Refusal, TrainingError
 from runtime.run_folder import ENDED, RunFolder, last_lines, new_run_id

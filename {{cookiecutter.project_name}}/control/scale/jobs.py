@@ -1,10 +1,9 @@
 """The short runs: one for each size, and one-worker runs to compare their steps with."""
 
-import argparse
-from collections.abc import Sequence
 from dataclasses import replace
 
 from control.cli import count
+from control.flags import take_flag
 from control.job import Job
 from runtime.errors import Refusal
 
@@ -22,7 +21,7 @@ def short_jobs(full: Job, steps: int) -> list[Job]:
             id=f"{full.id}-on-{nodes * processes}",
             node_count=nodes,
             processes=processes,
-            arguments=(*_take(full.arguments, "--steps")[1], "--steps", str(steps)),
+            arguments=(*take_flag(full.arguments, "--steps")[1], "--steps", str(steps)),
         )
         for nodes, processes in reversed(sizes)
     ]
@@ -30,7 +29,7 @@ def short_jobs(full: Job, steps: int) -> list[Job]:
 
 def alone(short: Job, batch: int, samples: int, threads: int | None) -> Job:
     """One worker of `short`, with nobody to talk to. `samples` keeps its validation short."""
-    arguments = _take(_take(short.arguments, "--batch-size")[1], "--per-worker-batch")[1]
+    arguments = take_flag(take_flag(short.arguments, "--batch-size")[1], "--per-worker-batch")[1]
     return replace(
         short,
         id=f"{short.id}-alone",
@@ -42,16 +41,8 @@ def alone(short: Job, batch: int, samples: int, threads: int | None) -> Job:
 
 
 def step_limit(full: Job) -> int | None:
-    return count("--steps", _take(full.arguments, "--steps")[0])
+    return count("--steps", take_flag(full.arguments, "--steps")[0])
 
 
 def _doubling(most: int) -> list[int]:
     return [*(2**power for power in range((most - 1).bit_length())), most]
-
-
-def _take(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
-    """The flag's value, and the other arguments."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(flag, dest="value", nargs="?", const="")
-    taken, others = parser.parse_known_args(arguments)
-    return taken.value, others

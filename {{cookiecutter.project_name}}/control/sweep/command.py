@@ -9,6 +9,7 @@ from pathlib import Path
 from control.backends import load_backend
 from control.cli import say
 from control.findings import Findings
+from control.flags import Flags
 from control.listing import Record
 from control.project import RUNS
 from control.runs import current_record, patient_look
@@ -20,7 +21,6 @@ from control.sweep.runner import Runner, only_one_runner
 from control.sweep.search import Search
 from control.sweep.slots import Slots
 from control.sweep.trials import Trial, make_trials
-from control.tasks.training import Flags
 from runtime.errors import Refusal, TrainingError
 from runtime.run_folder import ENDED, RunFolder
 

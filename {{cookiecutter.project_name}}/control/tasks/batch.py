@@ -1,14 +1,12 @@
 """`inv environments.push`, since Azure Batch builds no images."""
 
-from pathlib import Path
-
 from invoke import Collection, Context
 
 from control.cli import choice, say, task
 from control.frameworks import FRAMEWORKS
+from control.job_from_flags import existing_file
 from control.settings import Settings
 from runtime.cluster import STRATEGIES
-from runtime.errors import Refusal
 
 
 @task(
@@ -30,8 +28,7 @@ def push(
 
     settings = Settings.load()
     strategy = choice("--strategy", strategy or settings.strategy, STRATEGIES)
-    if environment and not Path(environment).is_file():
-        raise Refusal(f"There is no file {Path(environment).absolute()}.")
+    environment = environment and str(existing_file(environment))
     for name in [choice("--framework", framework, FRAMEWORKS)] if framework else FRAMEWORKS:
         image, recipe = training_image(settings, name, strategy, environment)
         if not registry.is_pushed(image, settings):

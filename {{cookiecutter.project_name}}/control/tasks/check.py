@@ -11,10 +11,11 @@ from invoke import Collection, Context
 from control.backends import BACKENDS, load_backend
 from control.cli import choice, say
 from control.findings import Findings
+from control.flags import Flags, with_flags
 from control.frameworks import FRAMEWORKS
 from control.job import Job
+from control.job_from_flags import WORKLOADS, script_job, workload_job
 from control.settings import Settings
-from control.tasks.training import WORKLOADS, Flags, script_job, with_flags, workload_job
 from runtime.errors import KnownError
 
 

@@ -12,9 +12,9 @@ from invoke import Collection, Context
 
 from control.backends import REMOTE_BACKENDS
 from control.cli import say, task
+from control.flags import remote_backend
 from control.project import ROOT
 from control.settings import Settings
-from control.tasks.training import remote_backend
 from runtime.errors import Refusal
 
 if TYPE_CHECKING:

@@ -8,8 +8,10 @@ from typing import Any
 from invoke import Collection, Context
 
 from control.cli import choice, count
+from control.flags import Flags, with_flags
+from control.job_from_flags import WORKLOADS, make_job
 from control.settings import Settings
-from control.tasks.training import WORKLOADS, Flags, deliver, make_job, with_flags
+from control.tasks.training import deliver
 from runtime.errors import Refusal
 from runtime.run_folder import new_run_id
 

@@ -1,16 +1,17 @@
 """`inv resume RUN`."""
 
-import argparse
 from dataclasses import replace
 from typing import Any
 
 from invoke import Collection, Context
 
 from control.backends import load_backend
+from control.flags import Flags, take_flag, with_flags
 from control.job import Job
+from control.job_from_flags import make_job
 from control.runs import find_run, last_job
 from control.settings import Settings
-from control.tasks.training import Flags, deliver, make_job, with_flags
+from control.tasks.training import deliver
 from runtime.errors import Refusal
 
 
@@ -36,9 +37,7 @@ def resume(context: Context, run: str, **given: Any) -> None:
     backend = load_backend(record["backend"])
     lasting = [each for each in old.arguments if each != "--allow-changed-data"]
     if old.module and flags.epochs:  # or an earlier step limit would stop it at once
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument("--steps")
-        lasting = parser.parse_known_args(lasting)[1]
+        lasting = take_flag(lasting, "--steps")[1]
     job = replace(
         old,
         id=run,

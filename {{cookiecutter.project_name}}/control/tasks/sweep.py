@@ -6,7 +6,7 @@ from typing import Any
 from invoke import Collection, Context
 
 from control.cli import count
-from control.tasks.training import Flags, with_flags
+from control.flags import Flags, with_flags
 
 
 @with_flags(
