@@ -1,4 +1,4 @@
-"""`inv runs` on 1,000 runs, and a dry run, beside `inv --list`."""
+"""`inv runs` on 1,000 runs, beside `inv --list`."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 from commands import inv
 
 RUNS = Path("runs")
-COMMANDS = ["--list", "runs", "pytorch-experiment.submit.remote.synthetic --dry-run"]
+COMMANDS = ["--list", "runs"]
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
         for name in names:
             (RUNS / name).mkdir()
             (RUNS / name / "run.json").write_text(json.dumps(real | {"id": name}, indent=2))
-        turns = [[inv(*command.split()).seconds for command in COMMANDS] for _ in range(7)]
+        turns = [[inv(command).seconds for command in COMMANDS] for _ in range(7)]
     finally:
         for name in [*names, real["id"]]:
             shutil.rmtree(RUNS / name, ignore_errors=True)

@@ -14,10 +14,10 @@ from commands import Done, inv
 
 BARE_TASKS = "from invoke import task\n\n\n@task\ndef nothing(context):\n    pass\n"
 SWEEP = "workload: pytorch-experiment.synthetic\nflags:\n  learning-rate: [0.1, 0.2, 0.4]\n"
-REMOTE = "pytorch-experiment.submit.remote.synthetic --dry-run --backend"
+REMOTE = "pytorch-experiment.submit.remote.synthetic --epochs 2 --dry-run --backend"
 COMMANDS = [
     "--list",
-    "pytorch-experiment.submit.local.synthetic --dry-run",
+    "pytorch-experiment.submit.local.synthetic --epochs 2 --dry-run",
     f"{REMOTE} azureml",
     f"{REMOTE} slurm",
     f"{REMOTE} batch",

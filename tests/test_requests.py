@@ -16,6 +16,8 @@ from projects import TESTS, generate
 PROBE = TESTS / "scripts" / "probe.py"
 TASK = starter("pytorch")
 EIGHT_GPUS = {"DDL_CLUSTER_VM_SIZE": "Standard_ND96asr_v4"}
+HEAVY = {"azure", "msal", "torch", "tensorflow", "keras", "horovod", "numpy"}
+HEAVY |= {"psutil", "tqdm", "multiprocessing"}
 # One process for all of them, since the SDK takes seconds to import.
 LOAD_EVERY_DRY_RUN = """
 import contextlib, io, sys
@@ -197,12 +199,32 @@ def test_data_runs_and_secrets_stay_out_of_the_snapshot(own_project, tmp_path):
     assert [path for path in code.rglob("*") if path.name in ("photos", "runs", ".env")] == []
 
 
-def test_listing_the_tasks_and_a_dry_run_import_no_sdk_and_no_framework(project):
-    for arguments in (["--list"], [TASK, "--dry-run"], [TASK, "--dry-run", "--backend", "batch"]):
-        imported = project.inv(*arguments, PYTHONPROFILEIMPORTTIME=1).stderr
-        names = set(re.findall(r"\| +(\w+)[\w.]*$", imported, re.MULTILINE))
-        assert "invoke" in names
-        assert not names & {"azure", "msal", "torch", "tensorflow", "keras", "horovod", "numpy"}
+@pytest.mark.parametrize(
+    ("arguments", "needed"),
+    [
+        (["--list"], set()),
+        *(([TASK, "--dry-run", "--backend", name], set()) for name in ("azureml", "batch")),
+        ([TASK, "--dry-run", "--backend", "slurm"], {"tqdm"}),
+        (["verify", "pytorch-experiment", "--dry-run"], {"psutil"}),
+    ],
+)
+def test_listing_the_tasks_and_a_dry_run_import_nothing_heavy(project, arguments, needed):
+    imported = project.inv(*arguments, PYTHONPROFILEIMPORTTIME=1).stderr
+    names = set(re.findall(r"\| +(\w+)[\w.]*$", imported, re.MULTILINE))
+    assert "invoke" in names
+    assert names & HEAVY <= needed
+
+
+def test_the_tasks_keep_their_bytecode(own_project):
+    own_project.inv("--list", PYTHONDONTWRITEBYTECODE=None, PYTHONPYCACHEPREFIX=None)
+    assert list(own_project.path.glob("control/tasks/__pycache__/training.*.pyc"))
+
+
+def test_a_task_named_twice_has_its_own_flags_and_invokes_dry_starts_nothing(project):
+    local = "pytorch-experiment.submit.local.synthetic"
+    printed = project.inv("--dry", local, "--env", "FIRST=1", local, "--env", "SECOND=2").stdout
+    assert re.findall("FIRST|SECOND", printed) == ["FIRST", "SECOND"]
+    assert not (project.path / "runs").exists()
 
 
 def test_what_runs_on_a_node_needs_only_the_standard_library(project):
