@@ -43,7 +43,8 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=9)
     count = parser.parse_args().turns
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile the project
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache  # each remote dry run leaves a snapshot there
         folder = Path(scratch)
         (folder / "tasks.py").write_text(BARE_TASKS)
         (folder / "script.py").write_text("print('hello')\n")
