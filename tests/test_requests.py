@@ -223,7 +223,7 @@ def test_the_tasks_keep_their_bytecode(own_project):
 def test_a_task_named_twice_has_its_own_flags_and_invokes_dry_starts_nothing(project):
     local = "pytorch-experiment.submit.local.synthetic"
     printed = project.inv("--dry", local, "--env", "FIRST=1", local, "--env", "SECOND=2").stdout
-    assert re.findall("FIRST|SECOND", printed) == ["FIRST", "SECOND"]
+    assert re.findall("FIRST|SECOND|secrets", printed) == ["FIRST", "secrets", "SECOND", "secrets"]
     assert not (project.path / "runs").exists()
 
 
