@@ -7,7 +7,7 @@ from turns import Contender, parser, race, ratios, spread
 
 
 def main() -> None:
-    options = parser(__doc__, batch=32, turns=9).parse_args()
+    options = parser(__doc__, batch=16, turns=9).parse_args()
     saving = ["--checkpoint-every", options.turns * options.steps // 2 + 3]  # once, in the middle
     for framework in options.frameworks:
         rows = {loop: Contender(framework, loop) for loop in ("plain", "bare")}

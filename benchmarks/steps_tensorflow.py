@@ -19,7 +19,9 @@ def with_fit(options: Options, turns: Turns) -> None:
     model, batch = build_model(options), Images(options.image_size).batch(options.global_batch(1))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(RATE, MOMENTUM), loss, metrics=["accuracy"])
-    waiting = keras.callbacks.LambdaCallback(on_train_batch_begin=turns.before_step)
+    waiting = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_, **__: turns.before_step()
+    )
     batches = tf.data.Dataset.from_tensors(batch).repeat()
     model.fit(batches, steps_per_epoch=10**6, callbacks=[waiting], verbose=0)
 

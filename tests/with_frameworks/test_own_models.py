@@ -5,6 +5,7 @@ import time
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 from torch import nn
 
@@ -31,6 +32,41 @@ def train_keras(options, build, data=POINTS, rate=0.1, **others):
     others.setdefault("loss", lambda targets, outputs: squared_error(outputs, targets))
     optimizer = lambda _: keras.optimizers.SGD(rate)  # noqa: E731
     keras_loop.train(options, lambda _: data, lambda *_: build(), optimizer, **others)
+
+
+def test_a_compiled_module_learns_what_the_plain_one_does(flags, metrics_of):
+    class Notes(nn.Module):
+        def forward(self, inputs):
+            self.compiled = self.compiled or torch.compiler.is_compiling()
+            return inputs
+
+    runs = []
+    for tuning in ([], ["--compile-model"]):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1), Notes())
+        model[2].compiled = False
+        train_pytorch(options := flags("--epochs", "2", *tuning), model)  # 8, 8 and 1 samples
+        assert model[2].compiled == bool(tuning)
+        runs.append([line["loss"] for line in metrics_of(options)])
+    assert runs[1] == pytest.approx(runs[0], rel=1e-4)
+
+
+def test_a_keras_model_under_xla_learns_what_the_plain_one_does(flags, metrics_of):
+    class Notes(keras.layers.Layer):
+        def call(self, inputs):
+            compiled.append(tf.__internal__.get_enclosing_xla_context() is not None)
+            return inputs
+
+    def build():
+        return keras.Sequential([keras.layers.BatchNormalization(), Notes(), keras.layers.Dense(1)])
+
+    runs = []
+    for tuning in ([], ["--compile-model"]):
+        compiled = []
+        train_keras(options := flags("--epochs", "2", "--micro-batch", "5", *tuning), build)
+        assert any(compiled) == bool(tuning)
+        runs.append([line["loss"] for line in metrics_of(options)])
+    assert runs[1] == pytest.approx(runs[0], rel=1e-4)
 
 
 def test_a_lazy_module_trains(flags, metrics_of):

@@ -1,6 +1,7 @@
 """The recipe is pinned, and is the same in PyTorch and in Keras."""
 
 import json
+import shutil
 import sys
 
 import keras
@@ -158,6 +159,44 @@ def test_weights_for_other_classes_fine_tune_but_are_not_scored(train, start, wo
         with pytest.raises(SystemExit, match="2"):
             train(workload, "--weights", start / "five.safetensors", *flags)
         assert message in capsys.readouterr().err
+
+
+def training_batches(train, monkeypatch, *flags):
+    seen, normalize = [], pytorch.normalize
+    with monkeypatch.context() as patch:
+        patch.setattr(pytorch, "normalize", lambda each: normalize(seen.append(each) or each))
+        folder, _ = train(pytorch, "--batch-size", 9, "--epochs", 1, "--trace", *flags)
+    trace = [json.loads(line) for line in (folder / "trace/rank-0.jsonl").open()]
+    return torch.cat(seen[:2]).float(), [line["labels"] for line in trace]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["1"], ["0.5", "--copy-stream", "--tfrecords", "--loader-processes", 1, "--max-samples", 18]],
+    ids=["all", "half"],
+)
+def test_decoding_on_the_device_gives_the_same_crops(train, monkeypatch, flags):
+    expected, labels = training_batches(train, monkeypatch, *flags[1:])
+    pixels, same_labels = training_batches(train, monkeypatch, "--gpu-decode", *flags)
+    errors = (pixels - expected).abs().mean(dim=(1, 2, 3))
+    assert same_labels == labels
+    # Where the CPU's decoder scales down, it moves the crop by a fraction of a pixel.
+    assert errors.quantile(0.25) < 0.01
+    assert (2 * errors < (pixels.flip(2) - expected).abs().mean(dim=(1, 2, 3))).all()
+    assert errors.count_nonzero() in (range(4, 14) if flags[0] == "0.5" else range(14, 19))
+
+
+def test_decoding_on_the_device_names_a_damaged_image_and_refuses_mixup(
+    train, images, tmp_path, capsys
+):
+    with pytest.raises(SystemExit, match="2"):
+        train(pytorch, "--gpu-decode", 1, "--recipe", "short")
+    assert "Mixup needs the pixels" in capsys.readouterr().err
+    file = shutil.copytree(images, tmp_path / "damaged") / "train/a/0.jpg"
+    file.write_bytes(file.read_bytes().replace(b"\xff\xdb", b"\xff\xe5"))  # loses its tables
+    with pytest.raises(SystemExit, match="1"):
+        train(pytorch, "--gpu-decode", 1, "--data", tmp_path / "damaged", "--epochs", 1)
+    assert "0.jpg is a damaged image" in capsys.readouterr().err
 
 
 def test_validation_tensors_are_torchvisions_in_both_frameworks(parse, images):

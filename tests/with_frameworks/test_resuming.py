@@ -64,11 +64,11 @@ def record_of(options):
 
 
 @both
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "fp32 --fp16-allreduce"])
 def test_stopped_after_step_2_it_goes_on_with_the_16_unseen_samples(
     flags, metrics_of, train, precision
 ):
-    usual = ["--batch-size", "4", "--trace", "--precision", precision]
+    usual = ["--batch-size", "4", "--trace", "--precision", *precision.split()]
     expected = train(unbroken := flags(*usual))
     train(flags(*usual, "--steps", "2", run="broken"))
     weights = train(options := flags(*usual, run="broken"))

@@ -27,7 +27,9 @@ def lay_out(weights: Sequence[tuple[Hashable, int]]) -> list[list[int]]:
     return buckets
 
 
-def stop_horovod_repacking() -> None:
-    """Call before hvd.init()."""
+def configure_horovod(workers: int, on_gpu: bool) -> None:
+    """Call before hvd.init(). Stops it from packing the buckets anew, and from wasting a core."""
     os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
     os.environ["HOROVOD_AUTOTUNE"] = "0"
+    # Its thread wakes once in so many milliseconds, and each time holds up a CPU's computation.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if workers == 1 else "1" if on_gpu else "5")

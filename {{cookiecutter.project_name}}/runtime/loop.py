@@ -132,5 +132,6 @@ class Loop:
                 watchdog.moved()
             else:
                 logs |= self.record.add_validation(step, epoch, rows, scored, samples)
-                return logs
-        self.keeper.save_and_leave()  # now that the model is as it was before
+        if not logs:  # told to stop; only now is the model as it was before
+            self.keeper.save_and_leave()
+        return logs

@@ -31,7 +31,7 @@ HIGH_DATA_WAIT = 0.1
 DATA_WAIT_ADVICE = (
     "Warning: %.0f%% of the time goes to waiting for data. Raise --loader-processes if cores are "
     "idle, keep the data on a local disk, and shrink large images once beforehand. "
-    "`inv data.speed` times the loader alone."
+    "`inv data.speed` times the loader alone, and docs/speed.md has more."
 )
 
 

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from runtime import machine, watchdog
-from runtime.buckets import lay_out, stop_horovod_repacking
+from runtime.buckets import configure_horovod, lay_out
 from runtime.cluster import Cluster
 from runtime.errors import Refusal
 from runtime.keras.device import Device
@@ -27,7 +27,8 @@ class Strategy(Team, Protocol):
 
 def connect(cluster: Cluster, device: Device) -> Strategy:
     if cluster.strategy == "horovod":
-        return Horovod(cluster, device)
+        horovod = Horovod(cluster, device)
+        return horovod if horovod.size > 1 else Alone()
     if cluster.strategy == "native":
         return Native(cluster, device)
     cluster.check_size("the environment", 1)
@@ -86,7 +87,7 @@ class Horovod:
                 "environments/build_horovod.py` with this Python, or use --strategy native."
             ) from error
         cluster.check_mpi(hvd.mpi_built())
-        stop_horovod_repacking()
+        configure_horovod(cluster.size, device.is_gpu)
         hvd.init()
         cluster.check_size("Horovod", hvd.size())
         machine.warn_without_nccl(device.is_gpu, hvd.nccl_built())

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runtime import machine, watchdog
-from runtime.buckets import stop_horovod_repacking
+from runtime.buckets import configure_horovod
 from runtime.cluster import Cluster
 from runtime.errors import Refusal
 from runtime.pytorch.device import Device
@@ -31,7 +31,8 @@ class Strategy(Team, Protocol):
 
 def connect(cluster: Cluster, device: Device) -> Strategy:
     if cluster.strategy == "horovod":
-        return Horovod(cluster, device)
+        horovod = Horovod(cluster, device)
+        return horovod if horovod.size > 1 else Alone()
     if cluster.strategy == "native":
         return Native(cluster, device)
     cluster.check_size("the environment", 1)
@@ -60,7 +61,7 @@ class Horovod:
                 "environments/build_horovod.py` with this Python, or use --strategy native."
             ) from error
         cluster.check_mpi(has_mpi)
-        stop_horovod_repacking()
+        configure_horovod(cluster.size, device.is_gpu)
         hvd.init()
         cluster.check_size("Horovod", hvd.size())
         machine.warn_without_nccl(device.is_gpu, hvd.nccl_built())
