@@ -3,16 +3,32 @@
 import hashlib
 import os
 from array import array
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from control.preparation.archive import Member
-from control.preparation.direct_file import read_direct
+from control.preparation.direct_file import DirectReader
 from runtime.data.folders import ImageFolder
 from runtime.data.names import Names
 from runtime.errors import BadSample
+
+
+class Files(NamedTuple):
+    """Members as columns, which are small and quick to send to another process."""
+
+    names: str  # with a slash after each
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+
+    @classmethod
+    def of(cls, members: Sequence[Member]) -> "Files":
+        return cls(
+            "".join([f"{member.name}/" for member in members]),
+            array("q", [member.offset for member in members]),
+            array("q", [member.size for member in members]),
+        )
 
 
 class Entry(NamedTuple):
@@ -27,13 +43,18 @@ class Entry(NamedTuple):
     def title(self) -> str:
         return f"{self.name} in {self.file}" if self.offset else self.file
 
-    def read(self) -> bytes:
-        if self.offset:
-            return read_direct(self.file, self.offset, self.size)
+
+def read_entries(entries: Sequence[Entry]) -> Iterator[bytes | BadSample]:
+    """They are all in one tar, or each is a file of its own."""
+    if entries and entries[0].offset:
+        with closing(DirectReader(Path(entries[0].file))) as tar:
+            yield from tar.read_all([(entry.offset, entry.size) for entry in entries])
+        return
+    for entry in entries:
         try:
-            return Path(self.file).read_bytes()
+            yield Path(entry.file).read_bytes()
         except OSError as error:
-            raise BadSample(f"{self.file} cannot be read: {error.strerror}.") from error
+            yield BadSample(f"{entry.file} cannot be read: {error.strerror}.")
 
 
 class Catalog:
@@ -54,17 +75,18 @@ class Catalog:
                 status = os.stat(images.path(index))
                 size = status.st_size
                 catalog._digest.update(str(status.st_mtime_ns).encode())
-            catalog.add(label, [Member(images.names[index], 0, size)])
+            catalog.add(label, Files.of([Member(images.names[index], 0, size)]))
         return catalog
 
-    def add(self, label: int, members: Iterable[Member]) -> None:
-        members = list(members)
-        self.names.extend(member.name for member in members)
-        self.offsets.extend(member.offset for member in members)
-        self.sizes.extend(member.size for member in members)
-        self.labels.extend([label] * len(members))
+    def add(self, label: int, files: Files) -> None:
+        names = files.names.split("/")[:-1]
+        self.names.extend(names)
+        self.offsets.extend(files.offsets)
+        self.sizes.extend(files.sizes)
+        self.labels.extend([label] * len(names))
+        start = f"{label}/{self.classes[label]}"
         listing = "".join(
-            f"{label}/{self.classes[label]}/{member.name}/{member.size}\n" for member in members
+            [f"{start}/{name}/{size}\n" for name, size in zip(names, files.sizes, strict=True)]
         )
         self._digest.update(os.fsencode(listing))
 

@@ -1,11 +1,12 @@
 """Check each image on its way through."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import simplejpeg
 
 from control.cli import say
-from control.preparation.catalog import Entry
+from control.preparation.catalog import Entry, read_entries
 from runtime.data.decode import Box, Jpeg, Picture, open_picture
 from runtime.errors import BadSample, Refusal
 
@@ -15,17 +16,19 @@ class Checks:
     decode: bool = False  # otherwise only a JPEG's header and end marker are looked at
     skip_bad: bool = False
 
-    def open(self, entry: Entry) -> tuple[bytes, Picture] | None:
-        """None for an image that is skipped."""
-        try:
-            content = entry.read()
-            picture = open_picture(content, entry.title)
-            if self.decode and isinstance(picture, Jpeg):
-                _decode_strictly(picture)
-        except BadSample as error:
-            self.refuse_or_skip(error)
-            return None
-        return content, picture
+    def open(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, bytes, Picture]]:
+        """Those that are not skipped, each with its content."""
+        for entry, content in zip(entries, read_entries(entries), strict=True):
+            try:
+                if isinstance(content, BadSample):
+                    raise content
+                picture = open_picture(content, entry.title)
+                if self.decode and isinstance(picture, Jpeg):
+                    _decode_strictly(picture)
+            except BadSample as error:
+                self.refuse_or_skip(error)
+            else:
+                yield entry, content, picture
 
     def refuse_or_skip(self, error: BadSample) -> None:
         if not self.skip_bad:

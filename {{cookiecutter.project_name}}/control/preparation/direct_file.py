@@ -7,31 +7,60 @@ import errno
 import fcntl
 import mmap
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
+from control.preparation.queued_reads import QUEUE_LENGTH, Read, read_together
+
 BUFFER_BYTES = 2**22
-BLOCK = 4096
+BLOCK = 4096  # past the cache, only whole ones can be read and written
+Span = tuple[int, int]  # offset and size
 
 
-def read_direct(path: str, offset: int, size: int) -> bytes:
-    file, buffer = _open_for_reading(path)
-    skip = offset % BLOCK
-    if (length := -(-(skip + size) // BLOCK) * BLOCK) <= len(buffer):
-        with suppress(OSError):
-            if os.preadv(file, [buffer[:length]], offset - skip) >= skip + size:
-                return bytes(buffer[skip : skip + size])
-    with open(path, "rb") as plain:
-        return os.pread(plain.fileno(), size, offset)
+class DirectReader:
+    def __init__(self, path: Path) -> None:
+        self.path, self._buffer = path, _aligned_buffer()
+        self._direct, self._plain = os.open(path, os.O_RDONLY), os.open(path, os.O_RDONLY)
+        _bypass_cache(self._direct)
+        if sys.platform == "linux":  # reading ahead would fetch what lies between the spans
+            os.posix_fadvise(self._plain, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def close(self) -> None:
+        os.close(self._direct)
+        os.close(self._plain)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """The usual way, which works everywhere."""
+        return os.pread(self._plain, size, offset)
+
+    def read_all(self, spans: Iterable[Span]) -> Iterator[bytes]:
+        for batch, reads in _batches(spans):
+            results = read_together(self._direct, self._buffer, reads)
+            for (offset, size), (place, _, _), got in zip(batch, reads, results, strict=True):
+                skip = offset % BLOCK
+                if got >= skip + size:
+                    yield self._buffer[place + skip : place + skip + size].tobytes()
+                else:
+                    yield self.read(offset, size)
 
 
-@cache
-def _open_for_reading(path: str) -> tuple[int, memoryview]:
-    file = os.open(path, os.O_RDONLY)
-    _bypass_cache(file)
-    return file, _aligned_buffer()
+def _batches(spans: Iterable[Span]) -> Iterator[tuple[list[Span], list[Read]]]:
+    """As many spans as the buffer and the queue hold, each widened to whole blocks."""
+    batch: list[Span] = []
+    reads: list[Read] = []
+    filled = 0
+    for offset, size in spans:
+        skip = offset % BLOCK
+        length = min(-(-(skip + size) // BLOCK) * BLOCK, BUFFER_BYTES)
+        if filled + length > BUFFER_BYTES or len(batch) == QUEUE_LENGTH:
+            yield batch, reads
+            batch, reads, filled = [], [], 0
+        batch.append((offset, size))
+        reads.append((filled, length, offset - skip))
+        filled += length
+    yield batch, reads
 
 
 def _bypass_cache(file: int) -> None:
@@ -40,14 +69,18 @@ def _bypass_cache(file: int) -> None:
 
 
 def _aligned_buffer() -> memoryview:
-    return memoryview(mmap.mmap(-1, BUFFER_BYTES))
+    memory = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # the kernel pins each page for each transfer
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 def write_direct(path: Path, pieces: Iterable[bytes]) -> None:
     buffer, filled = _aligned_buffer(), 0
     with path.open("wb", buffering=0) as file:
         _bypass_cache(file.fileno())
-        for piece in (memoryview(each) for each in pieces):
+        for piece in pieces:
             while len(piece) >= (room := BUFFER_BYTES - filled):
                 buffer[filled:], piece, filled = piece[:room], piece[room:], 0
                 _write_all(file.fileno(), buffer)

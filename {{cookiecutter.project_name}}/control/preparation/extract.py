@@ -52,15 +52,12 @@ def _write_images(entries: list[Entry], folder: str, checks: Checks) -> int:
     """Returns how many were skipped."""
     for name in {entry.class_name for entry in entries}:
         Path(folder, name).mkdir(exist_ok=True)
-    skipped = 0
-    for entry in entries:
-        if _is_written(entry, folder):
-            continue
-        if opened := checks.open(entry):
-            with open(f"{folder}/{entry.class_name}/{entry.name}", "wb") as file:
-                file.write(opened[0])
-        skipped += opened is None
-    return skipped
+    due, written = [entry for entry in entries if not _is_written(entry, folder)], 0
+    for entry, content, _ in checks.open(due):
+        with open(f"{folder}/{entry.class_name}/{entry.name}", "wb") as file:
+            file.write(content)
+        written += 1
+    return len(due) - written
 
 
 def _is_written(entry: Entry, folder: str) -> bool:

@@ -7,13 +7,14 @@ The labels are ILSVRC's (Russakovsky et al., 2015), and the names WordNet's.
 import hashlib
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
 
 from control.cli import say
-from control.preparation.archive import Member, list_members
-from control.preparation.catalog import Catalog
+from control.preparation.archive import Member, list_inner_members, list_members
+from control.preparation.catalog import Catalog, Files
 from control.preparation.parallel import in_parallel
 from runtime.data.folders import is_image
 from runtime.errors import Refusal
@@ -25,6 +26,7 @@ SHA1 = {
 }
 TRAINING_IMAGES = 1_281_167
 VALIDATION_NAME = re.compile(r"ILSVRC2012_val_(\d{8})\.JPEG")
+CLASSES_PER_JOB = 16
 TABLES = Path(__file__).parent
 
 
@@ -53,17 +55,17 @@ def list_tars(folder: Path, check_sha1: bool) -> dict[str, Catalog]:
 
 
 def _list_training_images(tar: Path) -> Catalog:
-    known, members = class_texts(), _each_once(list(list_members(tar)), tar)
+    known, members = class_texts(), list_members(tar)
     inner = [each for each in members if each.name.removesuffix(".tar") in known]
     _say_left_out([each.name for each in members if each not in inner], tar)
     classes: list[str] = []
     catalog = Catalog(tar, classes)
-    jobs = (((tar, member), 1) for member in inner)
-    for member, (images, others) in zip(
-        inner, in_parallel(_list_class, jobs, len(inner), "Listing", "class"), strict=True
-    ):
+    groups = (inner[at : at + CLASSES_PER_JOB] for at in range(0, len(inner), CLASSES_PER_JOB))
+    jobs = (((tar, group), len(group)) for group in groups)
+    listed = chain.from_iterable(in_parallel(_list_classes, jobs, len(inner), "Listing", "class"))
+    for member, (images, others) in zip(inner, listed, strict=True):
         _say_left_out(others, f"{member.name} in {tar}")
-        if images:
+        if images.sizes:
             classes.append(member.name.removesuffix(".tar"))
             catalog.add(len(classes) - 1, images)
     if not classes:
@@ -75,10 +77,14 @@ def _list_training_images(tar: Path) -> Catalog:
     return catalog
 
 
-def _list_class(tar: Path, inner: Member) -> tuple[list[Member], list[str]]:
-    members = _each_once(list(list_members(tar, inner)), f"{inner.name} in {tar}")
-    images = [member for member in members if is_image(member.name)]
-    return images, [member.name for member in members if not is_image(member.name)]
+def _list_classes(tar: Path, inner_tars: list[Member]) -> list[tuple[Files, list[str]]]:
+    """Each one's images, and the names of its other files."""
+    listed = []
+    for members in list_inner_members(tar, inner_tars):
+        others = {member.name for member in members if not is_image(member.name)}
+        images = [member for member in members if member.name not in others]
+        listed.append((Files.of(images), sorted(others)))
+    return listed
 
 
 def _list_validation_images(tar: Path, classes: Sequence[str]) -> Catalog:
@@ -86,7 +92,7 @@ def _list_validation_images(tar: Path, classes: Sequence[str]) -> Catalog:
     table = (TABLES / "imagenet_validation_labels.txt").read_text(encoding="utf-8").split()
     by_class: dict[str, list[Member]] = {name: [] for name in known}
     others = []
-    for member in _each_once(list(list_members(tar)), tar):
+    for member in list_members(tar):
         if (match := VALIDATION_NAME.fullmatch(member.name)) and 0 < int(match[1]) <= len(table):
             by_class[known[int(table[int(match[1]) - 1])]].append(member)
         else:
@@ -94,22 +100,13 @@ def _list_validation_images(tar: Path, classes: Sequence[str]) -> Catalog:
     _say_left_out(others, tar)
     catalog = Catalog(tar, classes)
     for label, name in enumerate(classes):
-        catalog.add(label, by_class[name])
+        catalog.add(label, Files.of(by_class[name]))
     found = sum(map(len, by_class.values()))
     if found < len(table):
         say(f"Warning: {tar.name} has {found:,} of ImageNet's {len(table):,} images.")
     if len(catalog) < found:
         say(f"Warning: left out {found - len(catalog):,} of them, whose classes training lacks.")
     return catalog
-
-
-def _each_once(members: list[Member], where: object) -> list[Member]:
-    """Sorted by name."""
-    members.sort()
-    for first, second in zip(members, members[1:], strict=False):
-        if first.name == second.name and not first.name.startswith("."):
-            raise Refusal(f"{where} has two files called {first.name}. Pack it with only one.")
-    return members
 
 
 def _say_left_out(names: list[str], where: object) -> None:

@@ -105,11 +105,9 @@ def _write_shard(path: Path, entries: list[Entry], short_side: int | None, check
     quality = QUICK_TO_DECODE if path.name.startswith("train") else NEARLY_LOSSLESS
 
     def pieces() -> Iterator[bytes]:
-        for entry in entries:
-            if (opened := checks.open(entry)) is None:
-                continue
+        for entry, original, picture in checks.open(entries):
             try:
-                jpeg, (width, height) = _as_jpeg(*opened, entry.title, short_side, quality)
+                jpeg, (width, height) = _as_jpeg(original, picture, entry.title, short_side, quality)
             except BadSample as error:
                 checks.refuse_or_skip(error)
                 continue
