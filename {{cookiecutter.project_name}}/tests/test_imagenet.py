@@ -8,7 +8,7 @@ from PIL import Image
 from control.project import ROOT
 from runtime.data.tfrecords import index, shards
 from runtime.data.tfrecords.dataset import read_tfrecords
-from runtime.data.tfrecords.example import IMAGE, LABEL, SYNSET, decode_example, encode_example
+from runtime.data.tfrecords.example import LABEL, SYNSET, decode_example, encode_example
 from runtime.data.tfrecords.records import framed
 from runtime.errors import BadSample, Refusal, TrainingError
 from runtime.imagenet import crops, recipes
@@ -32,8 +32,7 @@ def write_shards(folder, split, *labels_by_shard, names=None):
         with path.open("wb") as file:
             for label in labels:
                 name = {SYNSET: names[label].encode()} if names else {}
-                features = {IMAGE: image.getvalue(), LABEL: label} | name
-                file.writelines(framed(encode_example(features)))
+                file.writelines(framed(*encode_example(image.getvalue(), {LABEL: label} | name)))
     return path
 
 
@@ -73,7 +72,7 @@ def test_splits_that_count_differently_are_refused(tmp_path):
 
 @pytest.mark.parametrize("size", [0, 1, 120, 127, 128, 16_380, 2**21])
 def test_protobuf_reads_what_we_encode(size):
-    content = encode_example({IMAGE: b"x" * size, LABEL: size, SYNSET: "é".encode()})
+    content = b"".join(encode_example(b"x" * size, {LABEL: size, SYNSET: "é".encode()}))
     assert decode_example(content) == (b"x" * size, size, "é".encode())
 
 

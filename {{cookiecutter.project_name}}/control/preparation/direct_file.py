@@ -19,9 +19,20 @@ BLOCK = 4096  # past the cache, only whole ones can be read and written
 Span = tuple[int, int]  # offset and size
 
 
+def _aligned_buffer() -> memoryview:
+    memory = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # the kernel pins each page for each transfer
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+# One of each for a process, since fresh memory is costly too.
+_read_buffer, _write_buffer = _aligned_buffer(), _aligned_buffer()
+
+
 class DirectReader:
     def __init__(self, path: Path) -> None:
-        self.path, self._buffer = path, _aligned_buffer()
         self._direct, self._plain = os.open(path, os.O_RDONLY), os.open(path, os.O_RDONLY)
         _bypass_cache(self._direct)
         if sys.platform == "linux":  # reading ahead would fetch what lies between the spans
@@ -37,11 +48,11 @@ class DirectReader:
 
     def read_all(self, spans: Iterable[Span]) -> Iterator[bytes]:
         for batch, reads in _batches(spans):
-            results = read_together(self._direct, self._buffer, reads)
+            results = read_together(self._direct, _read_buffer, reads)
             for (offset, size), (place, _, _), got in zip(batch, reads, results, strict=True):
                 skip = offset % BLOCK
                 if got >= skip + size:
-                    yield self._buffer[place + skip : place + skip + size].tobytes()
+                    yield _read_buffer[place + skip : place + skip + size].tobytes()
                 else:
                     yield self.read(offset, size)
 
@@ -68,16 +79,8 @@ def _bypass_cache(file: int) -> None:
         fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
 
 
-def _aligned_buffer() -> memoryview:
-    memory = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with suppress(OSError):  # the kernel pins each page for each transfer
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
-
-
 def write_direct(path: Path, pieces: Iterable[bytes]) -> None:
-    buffer, filled = _aligned_buffer(), 0
+    buffer, filled = _write_buffer, 0
     with path.open("wb", buffering=0) as file:
         _bypass_cache(file.fileno())
         for piece in pieces:

@@ -1,6 +1,7 @@
 """Write the images of the tars into class folders, byte for byte."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from control.cli import say
@@ -43,13 +44,14 @@ def extract(catalogs: dict[str, Catalog], target: Path, checks: Checks) -> None:
 def _extract_split(split: str, catalog: Catalog, folder: str, checks: Checks) -> None:
     ids = range(len(catalog))
     groups = (ids[start : start + IMAGES_PER_JOB] for start in ids[::IMAGES_PER_JOB])
-    jobs = ((([catalog[index] for index in group], folder, checks), len(group)) for group in groups)
-    skipped = sum(in_parallel(_write_images, jobs, len(catalog), split))
+    jobs = [(group, len(group)) for group in groups]
+    skipped = sum(in_parallel(partial(_write_images, catalog, folder, checks), jobs, split))
     say(f"{split}: {len(catalog) - skipped:,} images, {skipped:,} skipped")
 
 
-def _write_images(entries: list[Entry], folder: str, checks: Checks) -> int:
+def _write_images(catalog: Catalog, folder: str, checks: Checks, ids: range) -> int:
     """Returns how many were skipped."""
+    entries = [catalog[index] for index in ids]
     for name in {entry.class_name for entry in entries}:
         Path(folder, name).mkdir(exist_ok=True)
     due, written = [entry for entry in entries if not _is_written(entry, folder)], 0

@@ -7,6 +7,7 @@ The labels are ILSVRC's (Russakovsky et al., 2015), and the names WordNet's.
 import hashlib
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -61,9 +62,9 @@ def _list_training_images(tar: Path) -> Catalog:
     classes: list[str] = []
     catalog = Catalog(tar, classes)
     groups = (inner[at : at + CLASSES_PER_JOB] for at in range(0, len(inner), CLASSES_PER_JOB))
-    jobs = (((tar, group), len(group)) for group in groups)
-    listed = chain.from_iterable(in_parallel(_list_classes, jobs, len(inner), "Listing", "class"))
-    for member, (images, others) in zip(inner, listed, strict=True):
+    jobs = [(group, len(group)) for group in groups]
+    listed = in_parallel(partial(_list_classes, tar), jobs, "Listing", "class")
+    for member, (images, others) in zip(inner, chain.from_iterable(listed), strict=True):
         _say_left_out(others, f"{member.name} in {tar}")
         if images.sizes:
             classes.append(member.name.removesuffix(".tar"))

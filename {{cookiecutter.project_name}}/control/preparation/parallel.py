@@ -1,11 +1,12 @@
 """Run jobs on all cores, with a progress bar and in flat memory."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
@@ -15,18 +16,23 @@ from tqdm import tqdm
 from runtime.errors import KnownError
 from runtime.machine import die_with_parent, keep_freed_memory, usable_cores
 
+Job = TypeVar("Job")
 Result = TypeVar("Result")
-Jobs = Iterable[tuple[tuple[Any, ...], int]]  # each one's arguments, and what it adds to the bar
+_work: Callable[[Any], Any]  # in each of the pool's processes
 
 
 def in_parallel(
-    work: Callable[..., Result], jobs: Jobs, total: int, title: str, unit: str = "image"
+    work: Callable[[Job], Result], jobs: Sequence[tuple[Job, int]], title: str, unit: str = "image"
 ) -> Iterator[Result]:
-    """The results, in the order of the jobs."""
+    """The results, in the order of the jobs, each of which comes with what it adds to the bar.
+
+    A process gets `work` only once, so that is the place for anything large.
+    """
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(usable_cores(), context, _start_process)
+    pool = ProcessPoolExecutor(usable_cores(), context, _start_process, (work,))
     pool.submit(int).result()  # forks before the bar starts its thread
     waiting: deque[tuple[Future[Result], int]] = deque()
+    total = sum(amount for _, amount in jobs)
     pause = 0.1 if sys.stderr.isatty() else 10  # spare a log file
 
     def oldest() -> Result:
@@ -37,8 +43,8 @@ def in_parallel(
 
     try:
         with tqdm(desc=title, total=total, unit=unit, mininterval=pause) as bar:
-            for arguments, amount in jobs:
-                waiting.append((pool.submit(work, *arguments), amount))
+            for job, amount in jobs:
+                waiting.append((pool.submit(_do, job), amount))
                 if len(waiting) > 2 * usable_cores():
                     yield oldest()
             while waiting:
@@ -49,7 +55,14 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_process() -> None:
+def _do(job: object) -> Any:
+    return _work(job)
+
+
+def _start_process(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    gc.freeze()  # or collecting would copy each page that came from the parent
     keep_freed_memory()
     signal.signal(signal.SIGINT, lambda number, frame: os._exit(1))
     die_with_parent()

@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 IMAGE, LABEL, SYNSET = "image/encoded", "image/class/label", "image/class/synset"
+BYTES, NUMBERS = 1, 3  # the fields of a Feature
 
 # The parts of TensorFlow's example.proto and feature.proto that images need.
 SCHEMA = """
@@ -38,18 +39,19 @@ _pool.Add(text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto()))
 Example: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Example"))
 
 
-def encode_example(values: Mapping[str, bytes | int]) -> bytes:
-    """By hand, since the library copies the image again and again. Numbers are from 0 up."""
-    pieces = []
-    for name, value in values.items():
-        if isinstance(value, bytes):
-            pieces += [_entry_start(name, 1, len(value)), value]
-        else:
-            pieces += [_entry_start(name, 3, len(_varint(value))), _varint(value)]
-    return b"".join([_field_start(1, sum(map(len, pieces))), *pieces])
+def encode_example(image: bytes, others: Mapping[str, bytes | int]) -> tuple[bytes, bytes, bytes]:
+    """In pieces and by hand, so that the image is not copied. Numbers are from 0 up."""
+    start = _entry_start(IMAGE, BYTES, len(image))
+    rest = b"".join(map(_entry, others, others.values()))
+    return _field_start(1, len(start) + len(image) + len(rest)) + start, image, rest
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=8192)  # sizes and classes come again and again
+def _entry(name: str, value: bytes | int) -> bytes:
+    kind, content = (BYTES, value) if isinstance(value, bytes) else (NUMBERS, _varint(value))
+    return _short_entry_start(name, kind, len(content)) + content
+
+
 def _entry_start(name: str, kind: int, length: int) -> bytes:
     """All that comes before a value of that length, built from the inside out."""
     start = b""
@@ -59,13 +61,19 @@ def _entry_start(name: str, kind: int, length: int) -> bytes:
     return _field_start(1, len(start) + length) + start
 
 
+_short_entry_start = lru_cache(maxsize=1024)(_entry_start)
+
+
 def _field_start(number: int, length: int) -> bytes:
-    return _varint(number << 3 | 2) + _varint(length)
+    return (number << 3 | 2).to_bytes() + _varint(length)
 
 
-@lru_cache(maxsize=4096)
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    encoded = b""
+    while number > 127:
+        encoded += (number & 127 | 128).to_bytes()
+        number >>= 7
+    return encoded + number.to_bytes()
 
 
 def decode_example(content: bytes) -> tuple[bytes | None, int | None, bytes | None]:

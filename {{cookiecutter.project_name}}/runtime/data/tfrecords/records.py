@@ -13,8 +13,10 @@ HEADER, FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 FRAME_BYTES = HEADER.size + FOOTER.size
 
 
-def checksum(content: bytes) -> int:
-    crc = google_crc32c.value(content)
+def checksum(*pieces: bytes) -> int:
+    crc = 0
+    for piece in pieces:
+        crc = google_crc32c.extend(crc, piece)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -22,9 +24,9 @@ def header_for(length: int) -> bytes:
     return HEADER.pack(length, checksum(length.to_bytes(8, "little")))
 
 
-def framed(content: bytes) -> tuple[bytes, bytes, bytes]:
-    """The pieces of a record."""
-    return header_for(len(content)), content, FOOTER.pack(checksum(content))
+def framed(*content: bytes) -> tuple[bytes, ...]:
+    """The pieces of a record, from those of its content."""
+    return header_for(sum(map(len, content))), *content, FOOTER.pack(checksum(*content))
 
 
 def read_record(file: int, offset: int, length: int) -> bytes | None:

@@ -1,0 +1,112 @@
+"""One TFRecord shard: which images it gets, and how each becomes a record."""
+
+import io
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from control.preparation.catalog import Catalog, Entry
+from control.preparation.checks import Checks
+from control.preparation.direct_file import write_direct
+from control.preparation.imagenet import class_texts
+from runtime.data.decode import Box, Jpeg, Picture
+from runtime.data.resize import resize, size_with_short_side
+from runtime.data.tfrecords.example import LABEL, SYNSET, encode_example
+from runtime.data.tfrecords.index import Index
+from runtime.data.tfrecords.records import framed
+from runtime.errors import BadSample
+from runtime.plan import derive_seed, permute
+from runtime.run_folder import replacing
+
+# These give ImageNet its usual 1,024 and 128 shards.
+IMAGES_PER_SHARD = {"train": 1252, "validation": 391}
+FIRST_LABEL = 1  # TensorFlow keeps 0 for the background
+QUICK_TO_DECODE, NEARLY_LOSSLESS = {"quality": 90}, {"quality": 98, "subsampling": 0}
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    catalog: Catalog
+    positions: range  # in the shuffled catalog
+
+    @property
+    def own_index(self) -> Path:
+        return self.path.with_name(f".index-{self.path.name}")
+
+    def ids(self) -> list[int]:
+        positions = np.arange(self.positions.start, self.positions.stop)
+        return permute(positions, len(self.catalog), derive_seed("shards")).tolist()
+
+    def is_written(self) -> bool:
+        return self.path.exists() and self.own_index.exists()
+
+    def write(self, short_side: int | None, checks: Checks) -> None:
+        lengths, labels, texts = [], [], class_texts()
+        # Quick decoding matters for training. In validation it would cost a point of accuracy.
+        quality = QUICK_TO_DECODE if self.path.name.startswith("train") else NEARLY_LOSSLESS
+
+        def pieces() -> Iterator[bytes]:
+            for entry, content, picture in checks.open([self.catalog[at] for at in self.ids()]):
+                try:
+                    jpeg, size = _as_jpeg(content, picture, entry, short_side, quality)
+                except BadSample as error:
+                    checks.refuse_or_skip(error)
+                    continue
+                example = encode_example(jpeg, _features(entry, *size, texts))
+                yield from framed(*example)
+                lengths.append(sum(map(len, example)))
+                labels.append(entry.label + FIRST_LABEL)
+
+        with replacing(self.path) as temporary:
+            write_direct(temporary, pieces())
+        Index.of_shard(self.path, lengths, labels, {}).save(self.own_index)
+
+
+def plan_shards(split: str, catalog: Catalog, folder: Path) -> Iterator[Shard]:
+    images = len(catalog)
+    # A small set gets a few shards too, so that several cores can work on it.
+    count = max(math.ceil(images / IMAGES_PER_SHARD[split]), min(8, images // 64))
+    for number in range(count):
+        positions = range(images * number // count, images * (number + 1) // count)
+        yield Shard(folder / f"{split}-{number:05}-of-{count:05}", catalog, positions)
+
+
+def _features(
+    entry: Entry, width: int, height: int, texts: dict[str, str]
+) -> dict[str, bytes | int]:
+    return {
+        "image/format": b"JPEG",
+        "image/filename": os.fsencode(entry.name),
+        "image/height": height,
+        "image/width": width,
+        "image/channels": 3,
+        "image/colorspace": b"RGB",
+        LABEL: entry.label + FIRST_LABEL,
+        SYNSET: os.fsencode(entry.class_name),
+        "image/class/text": os.fsencode(texts.get(entry.class_name, entry.class_name)),
+    }
+
+
+def _as_jpeg(
+    content: bytes, picture: Picture, entry: Entry, short_side: int | None, quality: dict[str, int]
+) -> tuple[bytes, tuple[int, int]]:
+    """Any reader decodes the result. A usual JPEG that is small enough stays as it is."""
+    size = whole = picture.width, picture.height
+    if short_side and min(whole) > short_side:
+        size = size_with_short_side(picture, short_side)
+    if size == whole and isinstance(picture, Jpeg):
+        return content, size
+    if max(size) > 65_500:
+        raise BadSample(
+            f"{entry.title} has a side of {max(size)} pixels, which a JPEG cannot hold."
+        )
+    encoded = io.BytesIO()
+    quality = NEARLY_LOSSLESS if size == whole else quality
+    Image.fromarray(resize(picture, Box(0, 0, *whole), *size)).save(encoded, "JPEG", **quality)
+    return encoded.getvalue(), size
