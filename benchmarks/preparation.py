@@ -2,6 +2,7 @@
 
 The peer does what TensorFlow's build_imagenet_data.py does: it decodes each JPEG to check it and to
 learn its size, and writes it with TFRecordWriter. Importing TensorFlow is not counted against it.
+Each turn starts with the tar out of the page cache, as ImageNet's 148 GB would be.
 """
 
 import argparse
@@ -10,11 +11,16 @@ import random
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from commands import inv, python
 from imagenet_tars import TRAIN_TAR, read_samples, write_tars
+
+PEER, START_UP = "Extract, decode, convert", "One image"
 
 
 def time_peer(folder: Path) -> float:
@@ -43,10 +49,25 @@ def time_peer(folder: Path) -> float:
     return sum(os.times()[:4]) - before
 
 
+def time_task(name: str, folder: Path) -> float:
+    return inv(name, "--download-dir", folder, "--target-dir", folder / "output").cpu_seconds
+
+
+def time_from_disk(work: Callable[[Path], float], folder: Path) -> float:
+    with (folder / TRAIN_TAR).open("rb") as tar:
+        os.fsync(tar.fileno())
+        if sys.platform == "linux":
+            os.posix_fadvise(tar.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    seconds = work(folder)
+    shutil.rmtree(folder / "output")
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("samples", type=Path, help=read_samples.__doc__)
     parser.add_argument("--classes", type=int, default=40, help="each gets all the samples")
+    parser.add_argument("--peer-classes", type=int, help="fewer for the peer, to save time")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -56,29 +77,44 @@ def main() -> None:
 
     samples = read_samples(options.samples)
     images = [image for [image] in samples.values()]
-    train = dict.fromkeys(list(samples)[: options.classes], images)
-    thousands = len(train) * len(images) / 1000
+    peer_classes = options.peer_classes or options.classes
+    pack = partial(time_task, "storage.tfrecords.generate-tf-records")
+    rows = {  # the work, its classes, and the images of each
+        PEER: (lambda tars: float(python(__file__, tars, "--peer").stdout), peer_classes, images),
+        "Ours, to TFRecords": (pack, options.classes, images),
+        "Ours, to folders": (
+            partial(time_task, "storage.image.prepare-imagenet"),
+            options.classes,
+            images,
+        ),
+        START_UP: (pack, 1, images[:1]),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in rows}
+    counts = {}
     with tempfile.TemporaryDirectory() as scratch:
-        tars = write_tars(Path(scratch), train, {})
-        where = ["--download-dir", tars, "--target-dir", tars / "output"]
-        rows = {
-            "Extract, decode, convert": lambda: float(python(__file__, tars, "--peer").stdout),
-            "Ours, to TFRecords": lambda: (
-                inv("storage.tfrecords.generate-tf-records", *where).cpu_seconds
-            ),
-            "Ours, to folders": lambda: inv("storage.image.prepare-imagenet", *where).cpu_seconds,
-        }
-        costs: dict[str, list[float]] = {name: [] for name in rows}
         for name in list(rows) * options.turns:
-            costs[name].append(rows[name]() / thousands)
-            shutil.rmtree(tars / "output")
-    print("CPU-seconds for 1,000 images")
-    baseline = statistics.median(costs["Extract, decode, convert"])
-    for name, each in costs.items():
-        middle = statistics.median(each)
-        print(
-            f"{name:26} {middle:.3f} ({min(each):.3f} to {max(each):.3f})  {baseline / middle:.1f}x"
-        )
+            work, classes, each = rows[name]
+            train = dict.fromkeys(list(samples)[:classes], each)
+            counts[name] = len(train) * len(each)
+            if not (tars := Path(scratch, str(counts[name]))).exists():
+                write_tars(tars, train, {})
+            seconds[name].append(time_from_disk(work, tars))
+    report(seconds, counts)
+
+
+def report(seconds: dict[str, list[float]], counts: dict[str, int]) -> None:
+    start_up = statistics.median(seconds.pop(START_UP))
+    peer = statistics.median(seconds[PEER]) / counts[PEER]
+    print(f"CPU-seconds for 1,000 images. Ours include {start_up:.2f} s in all to start.")
+    for name, each in seconds.items():
+        middle, count = statistics.median(each), counts[name]
+        cost, low, high = (1000 * value / count for value in (middle, min(each), max(each)))
+        line = f"{name:26}{count:7,} images  {cost:.3f} ({low:.3f} to {high:.3f})"
+        if name != PEER:
+            line += f"  {peer * count / middle:.1f}x"
+            if middle > start_up:
+                line += f", or {peer * count / (middle - start_up):.1f}x without the start"
+        print(line)
 
 
 if __name__ == "__main__":
