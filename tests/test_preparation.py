@@ -10,7 +10,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from imagenet_tars import TRAIN_TAR, VALIDATION_TAR, tar_bytes, write_tars
+from imagenet_tars import CLASSES, TRAIN_TAR, VALIDATION_TAR, tar_bytes, write_tars
 from images import NAMES, by_class, contents, jpeg, records_in
 from projects import wait_until, with_mount
 
@@ -86,6 +86,28 @@ def test_short_side_shrinks_large_images_only(prepare, tars, target):
     assert any(small in record for record in records)
 
 
+@pytest.mark.parametrize("queue", ["as it is", "missing"])
+def test_images_of_any_size_in_many_classes_are_read_whole(project, tars, target, queue):
+    # More classes than one job lists, and a file larger than the buffer that reads share.
+    sizes = [0, 3000, 4096, 2**20, 2**20, 2**21, 2**22, 5]
+    padded = [jpeg(0, number) + os.urandom(size) for number, size in enumerate(sizes)]
+    train = {name: [jpeg(1, n)] * (n % 3 + 1) for n, name in enumerate(CLASSES[1:20])}
+    train[CLASSES[0]] = padded
+    write_tars(tars, train, {})
+    script = "from control.preparation import queued_reads as q; from invoke.main import program\n"
+    if queue == "missing":
+        script += "q._queue_of = lambda process: 0\n"
+    where = ["--download-dir", tars, "--target-dir", target]
+    project.call("python", "-c", script + "program.run()", EXTRACT, *where, PACK, *where)
+    assert contents(target / "train") == {
+        f"{name}/{name}_{number}.JPEG": image
+        for name, images in train.items()
+        for number, image in enumerate(images)
+    }
+    packed = b"".join(records_in(target / "tfrecords", "train"))
+    assert all(image in packed for image in padded)
+
+
 def test_no_member_is_written_outside_the_target(prepare, tars, target, tmp_path):
     image, inner = jpeg(0, 0), io.BytesIO()
     with tarfile.open(fileobj=inner, mode="w", format=tarfile.PAX_FORMAT) as tar:
@@ -112,8 +134,9 @@ def test_no_member_is_written_outside_the_target(prepare, tars, target, tmp_path
         (VALIDATION_TAR, lambda whole: whole[:2560], "is cut off"),
         (TRAIN_TAR, lambda whole: whole[:9000].ljust(2**21, b"\0"), "Finish the download"),
         (TRAIN_TAR, lambda whole: b"<html>Please log in</html>" * 99, "not a plain tar"),
+        (TRAIN_TAR, lambda whole: whole.replace(b"_7.JPEG", b"_8.JPEG"), "is damaged at byte"),
     ],
-    ids=["half", "validation", "preallocated", "web page"],
+    ids=["half", "validation", "preallocated", "web page", "one name"],
 )
 def test_a_damaged_tar_is_refused_by_name(prepare, tars, target, task, tar, damage, message):
     (tars / tar).write_bytes(damage((tars / tar).read_bytes()))
