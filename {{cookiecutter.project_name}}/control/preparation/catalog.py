@@ -58,7 +58,7 @@ def read_entries(entries: Sequence[Entry]) -> Iterator[bytes | BadSample]:
 
 
 class Catalog:
-    """About 50 bytes for each image."""
+    """About 50 bytes for each image. Any shard can get any image, so all are kept."""
 
     def __init__(self, source: Path, classes: Sequence[str]) -> None:
         self.source, self.classes, self._is_folder = str(source), classes, source.is_dir()

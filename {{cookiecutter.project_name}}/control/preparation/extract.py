@@ -1,13 +1,14 @@
 """Write the images of the tars into class folders, byte for byte."""
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from control.cli import say
 from control.preparation.catalog import Catalog, Entry
 from control.preparation.checks import Checks
-from control.preparation.parallel import in_parallel
+from control.preparation.parallel import in_groups, in_parallel
 from control.preparation.staging import Output, check_free_space, writing_into
 
 IMAGES_PER_JOB = 250
@@ -42,14 +43,12 @@ def extract(catalogs: dict[str, Catalog], target: Path, checks: Checks) -> None:
 
 
 def _extract_split(split: str, catalog: Catalog, folder: str, checks: Checks) -> None:
-    ids = range(len(catalog))
-    groups = (ids[start : start + IMAGES_PER_JOB] for start in ids[::IMAGES_PER_JOB])
-    jobs = [(group, len(group)) for group in groups]
+    jobs = in_groups(range(len(catalog)), IMAGES_PER_JOB)
     skipped = sum(in_parallel(partial(_write_images, catalog, folder, checks), jobs, split))
     say(f"{split}: {len(catalog) - skipped:,} images, {skipped:,} skipped")
 
 
-def _write_images(catalog: Catalog, folder: str, checks: Checks, ids: range) -> int:
+def _write_images(catalog: Catalog, folder: str, checks: Checks, ids: Sequence[int]) -> int:
     """Returns how many were skipped."""
     entries = [catalog[index] for index in ids]
     for name in {entry.class_name for entry in entries}:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from control.cli import say
 from control.preparation.archive import Member, list_inner_members, list_members
 from control.preparation.catalog import Catalog, Files
-from control.preparation.parallel import in_parallel
+from control.preparation.parallel import in_groups, in_parallel
 from runtime.data.folders import is_image
 from runtime.errors import Refusal
 
@@ -46,7 +46,8 @@ def list_tars(folder: Path, check_sha1: bool) -> dict[str, Catalog]:
             "and name their folder with --download-dir."
         )
     if check_sha1:
-        _check_sha1([tar for tar in (train_tar, validation_tar) if tar.is_file()])
+        for tar in filter(Path.is_file, (validation_tar, train_tar)):  # the small one first
+            _check_sha1(tar)
     train = _list_training_images(train_tar)
     if not validation_tar.is_file():
         say(f"Warning: there is no {validation_tar}, so there will be no validation images.")
@@ -61,8 +62,7 @@ def _list_training_images(tar: Path) -> Catalog:
     _say_left_out([each.name for each in members if each not in inner], tar)
     classes: list[str] = []
     catalog = Catalog(tar, classes)
-    groups = (inner[at : at + CLASSES_PER_JOB] for at in range(0, len(inner), CLASSES_PER_JOB))
-    jobs = [(group, len(group)) for group in groups]
+    jobs = in_groups(inner, CLASSES_PER_JOB)
     listed = in_parallel(partial(_list_classes, tar), jobs, "Listing", "class")
     for member, (images, others) in zip(inner, chain.from_iterable(listed), strict=True):
         _say_left_out(others, f"{member.name} in {tar}")
@@ -78,13 +78,13 @@ def _list_training_images(tar: Path) -> Catalog:
     return catalog
 
 
-def _list_classes(tar: Path, inner_tars: list[Member]) -> list[tuple[Files, list[str]]]:
+def _list_classes(tar: Path, inner_tars: Sequence[Member]) -> list[tuple[Files, list[str]]]:
     """Each one's images, and the names of its other files."""
     listed = []
     for members in list_inner_members(tar, inner_tars):
-        others = {member.name for member in members if not is_image(member.name)}
-        images = [member for member in members if member.name not in others]
-        listed.append((Files.of(images), sorted(others)))
+        others = [member.name for member in members if not is_image(member.name)]
+        images = [member for member in members if is_image(member.name)] if others else members
+        listed.append((Files.of(images), others))
     return listed
 
 
@@ -119,20 +119,14 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _check_sha1(tars: list[Path]) -> None:
-    def check(tar: Path) -> None:
-        digest = hashlib.sha1()
-        with tar.open("rb") as file:
-            while chunk := file.read(2**23):
-                digest.update(chunk)
-                bar.update(len(chunk))
-        if digest.hexdigest() != SHA1[tar.name]:
-            raise Refusal(
-                f"{tar} has SHA-1 {digest.hexdigest()}, and the published one is {SHA1[tar.name]}. "
-                "Download it again; for a part of ImageNet, leave out --check-sha1."
-            )
-
-    total = sum(tar.stat().st_size for tar in tars)
-    with tqdm(desc="SHA-1", total=total, unit="B", unit_scale=True) as bar:
-        for tar in reversed(tars):  # the small one first
-            check(tar)
+def _check_sha1(tar: Path) -> None:
+    digest, size = hashlib.sha1(), tar.stat().st_size
+    with tar.open("rb") as file, tqdm(desc="SHA-1", total=size, unit="B", unit_scale=True) as bar:
+        while chunk := file.read(2**23):
+            digest.update(chunk)
+            bar.update(len(chunk))
+    if digest.hexdigest() != SHA1[tar.name]:
+        raise Refusal(
+            f"{tar} has SHA-1 {digest.hexdigest()}, and the published one is {SHA1[tar.name]}. "
+            "Download it again; for a part of ImageNet, leave out --check-sha1."
+        )

@@ -55,6 +55,12 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
+def in_groups(items: Sequence[Job], size: int) -> list[tuple[Sequence[Job], int]]:
+    """Jobs of several items each."""
+    groups = (items[start : start + size] for start in range(0, len(items), size))
+    return [(group, len(group)) for group in groups]
+
+
 def _do(job: object) -> Any:
     return _work(job)
 
