@@ -17,6 +17,12 @@ from projects import wait_until, with_mount
 EXTRACT, PACK = "storage.image.prepare-imagenet", "storage.tfrecords.generate-tf-records"
 both_tasks = pytest.mark.parametrize("task", [EXTRACT, PACK], ids=["extract", "pack"])
 TRAIN, VALIDATION = by_class(50), by_class(2, first=50)
+SYSTEMS = {
+    "this one": "",
+    "no queue": "from control.preparation import queued_reads as q; q._queue_of = lambda _: 0",
+    "no fork": "import multiprocessing as m; g = m.get_context; "
+    "m.get_context = lambda _=None: g('spawn')",
+}
 
 
 @pytest.fixture
@@ -86,19 +92,17 @@ def test_short_side_shrinks_large_images_only(prepare, tars, target):
     assert any(small in record for record in records)
 
 
-@pytest.mark.parametrize("queue", ["as it is", "missing"])
-def test_images_of_any_size_in_many_classes_are_read_whole(project, tars, target, queue):
+@pytest.mark.parametrize("system", list(SYSTEMS))
+def test_images_of_any_size_in_many_classes_are_read_whole(project, tars, target, system):
     # More classes than one job lists, and a file larger than the buffer that reads share.
     sizes = [0, 3000, 4096, 2**20, 2**20, 2**21, 2**22, 5]
     padded = [jpeg(0, number) + os.urandom(size) for number, size in enumerate(sizes)]
     train = {name: [jpeg(1, n)] * (n % 3 + 1) for n, name in enumerate(CLASSES[1:20])}
     train[CLASSES[0]] = padded
     write_tars(tars, train, {})
-    script = "from control.preparation import queued_reads as q; from invoke.main import program\n"
-    if queue == "missing":
-        script += "q._queue_of = lambda process: 0\n"
+    script = f"{SYSTEMS[system]}\nfrom invoke.main import program; program.run()"
     where = ["--download-dir", tars, "--target-dir", target]
-    project.call("python", "-c", script + "program.run()", EXTRACT, *where, PACK, *where)
+    project.call("python", "-c", script, EXTRACT, *where, PACK, *where)
     assert contents(target / "train") == {
         f"{name}/{name}_{number}.JPEG": image
         for name, images in train.items()

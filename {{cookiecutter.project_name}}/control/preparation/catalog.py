@@ -95,6 +95,10 @@ class Catalog:
         """Of the classes, names and sizes, and in a folder of the times of change."""
         return self._digest.hexdigest()
 
+    def __getstate__(self) -> dict[str, object]:
+        """Where there is no fork, each process gets a pickled copy. A digest cannot be pickled."""
+        return vars(self) | {"_digest": None}
+
     def __len__(self) -> int:
         return len(self.labels)
 
