@@ -33,7 +33,6 @@ PEERS: Rows = {
     "ImageFolder with Pillow, uint8": ("uint8", {}),
     "torchvision v2": ("v2", {}),
     "tf.data": ("tf.data", {}),
-    "tf.data, decoding as exactly": ("tf.data-exact", {}),
     "DALI on CPU": ("dali", {"PYTHONPATH": str(DALI)}),
 }
 OURS: Rows = {
@@ -60,10 +59,14 @@ class Row:
     def start(self, seconds: float) -> None:
         print(seconds, file=self.process.stdin, flush=True)
 
-    def result(self) -> float:
+    def stop(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+
+    def answer(self) -> str:
         for line in self.process.stdout or ():
-            if line.startswith("speed "):
-                return float(line.split()[1])
+            if line.startswith("answer "):
+                return line.split()[1]
         self.errors.seek(0)
         sys.exit(self.errors.read())
 
@@ -101,14 +104,14 @@ def measure(rows: Rows, data: Path, turns: int, seconds: float) -> dict[str, lis
     speeds: dict[str, list[float]] = {name: [] for name in rows}
     with ExitStack() as stack:
         running = {name: Row(*row, data, stack) for name, row in rows.items()}
-        for row in running.values():  # all start up and warm up at once, untimed
-            row.start(seconds)
-        for row in running.values():
-            row.result()
+        for row in running.values():  # until all are ready
+            row.answer()
         for _ in range(turns):
             for name, row in running.items():
                 row.start(seconds)
-                speeds[name].append(row.result())
+                speeds[name].append(float(row.answer()))
+        for row in running.values():
+            row.stop()
     return speeds
 
 

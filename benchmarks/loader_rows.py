@@ -30,12 +30,14 @@ def cpu_seconds() -> float:
 def serve(batch_sizes: Iterable[int]) -> None:
     """Each line of input gives the seconds to run for. The answer is in images per CPU-second."""
     sizes = iter(batch_sizes)
+    sum(itertools.islice(sizes, READ_AHEAD))  # start-up and warm-up
+    print("answer ready", flush=True)
     for line in sys.stdin:
         sum(itertools.islice(sizes, READ_AHEAD))
         before, end, images = cpu_seconds(), time.monotonic() + float(line), 0
         while images < 2 * READ_AHEAD * BATCH or time.monotonic() < end:
             images += next(sizes)
-        print("speed", images / (cpu_seconds() - before), flush=True)
+        print("answer", images / (cpu_seconds() - before), flush=True)
 
 
 def ours(workload: str, data: Path) -> None:
@@ -84,8 +86,8 @@ def torchvision_v2(data: Path) -> None:
     serve_data_loader(datasets.ImageFolder(data / "train", steps, loader=read))
 
 
-def tf_data(data: Path, exact: bool) -> None:
-    """Unless `exact`, with two shortcuts of the decoder that ours does not take."""
+def tf_data(data: Path) -> None:
+    """With two shortcuts of the decoder that ours does not take."""
     import tensorflow as tf
 
     def parse(record):
@@ -105,9 +107,8 @@ def tf_data(data: Path, exact: bool) -> None:
             use_image_if_no_bounding_boxes=True,
         )
         window = tf.concat([start[:2], size[:2]], 0)
-        method = "INTEGER_ACCURATE" if exact else "INTEGER_FAST"
         pixels = tf.io.decode_and_crop_jpeg(
-            jpeg, window, channels=3, fancy_upscaling=exact, dct_method=method
+            jpeg, window, channels=3, fancy_upscaling=False, dct_method="INTEGER_FAST"
         )
         pixels = tf.cast(tf.image.resize(pixels, (SIZE, SIZE)), tf.uint8)
         return tf.image.random_flip_left_right(pixels), label
@@ -156,8 +157,7 @@ LOADERS: dict[str, Callable[[Path], None]] = {
     "floats": partial(image_folder, as_floats=True),
     "uint8": partial(image_folder, as_floats=False),
     "v2": torchvision_v2,
-    "tf.data": partial(tf_data, exact=False),
-    "tf.data-exact": partial(tf_data, exact=True),
+    "tf.data": tf_data,
     "dali": dali,
     "pytorch": partial(ours, "pytorch_imagenet"),
     "keras": partial(ours, "tensorflow_imagenet"),
