@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -44,7 +45,7 @@ def ours(workload: str, data: Path) -> None:
     """The workload itself, as `inv data.speed` starts it."""
     from runtime import loader_speed
 
-    def time_loader(run, loaded):
+    def time_loader(run: Any, loaded: Iterable[Any]) -> None:
         serve(len(share.ids) for share, _ in loaded)
         run.finish()
 
@@ -55,7 +56,7 @@ def ours(workload: str, data: Path) -> None:
     runpy.run_module(f"workloads.{workload}.train", run_name="__main__")
 
 
-def serve_data_loader(images) -> None:
+def serve_data_loader(images: Any) -> None:
     from torch.utils.data import DataLoader, RandomSampler
 
     endless = RandomSampler(images, num_samples=10**9)
@@ -78,7 +79,7 @@ def torchvision_v2(data: Path) -> None:
     from torchvision import datasets, io
     from torchvision.transforms import v2
 
-    def read(path: str):
+    def read(path: str) -> Any:
         return io.decode_image(io.read_file(path), io.ImageReadMode.RGB)
 
     keep_freed_memory()
@@ -90,13 +91,13 @@ def tf_data(data: Path) -> None:
     """With two shortcuts of the decoder that ours does not take."""
     import tensorflow as tf
 
-    def parse(record):
+    def parse(record: Any) -> Any:
         kinds = {"image/encoded": tf.string, "image/class/label": tf.int64}
         features = {name: tf.io.FixedLenFeature([], kind) for name, kind in kinds.items()}
         example = tf.io.parse_single_example(record, features)
         return crop(*(example[name] for name in kinds))
 
-    def crop(jpeg, label):
+    def crop(jpeg: Any, label: Any) -> Any:
         start, size, _ = tf.image.sample_distorted_bounding_box(
             tf.io.extract_jpeg_shape(jpeg),
             tf.zeros([1, 0, 4]),
@@ -113,10 +114,11 @@ def tf_data(data: Path) -> None:
         pixels = tf.cast(tf.image.resize(pixels, (SIZE, SIZE)), tf.uint8)
         return tf.image.random_flip_left_right(pixels), label
 
-    def read(path, label):
+    def read(path: Any, label: Any) -> Any:
         return crop(tf.io.read_file(path), label)
 
     keep_freed_memory()
+    load: Callable[..., Any]
     if shards := sorted(map(str, data.glob("tfrecords/train-*"))):
         source, load = tf.data.TFRecordDataset(shards), parse
     else:
@@ -134,7 +136,7 @@ def dali(data: Path) -> None:
     from nvidia.dali import fn, pipeline_def
 
     @pipeline_def(batch_size=BATCH, num_threads=usable_cores(), device_id=None)
-    def crops():
+    def crops() -> Any:
         jpegs, labels = fn.readers.file(file_root=str(data / "train"), random_shuffle=True)
         pixels = fn.decoders.image_random_crop(
             jpegs, random_area=AREA, random_aspect_ratio=SHAPE, use_fast_idct=True
