@@ -79,7 +79,8 @@ def main() -> None:
     images = [image for [image] in samples.values()]
     peer_classes = options.peer_classes or options.classes
     pack = partial(time_task, "storage.tfrecords.generate-tf-records")
-    rows = {  # the work, its classes, and the images of each
+    # The work, its classes, and the images of each.
+    rows: dict[str, tuple[Callable[[Path], float], int, list[bytes]]] = {
         PEER: (lambda tars: float(python(__file__, tars, "--peer").stdout), peer_classes, images),
         "Ours, to TFRecords": (pack, options.classes, images),
         "Ours, to folders": (

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from runtime.buckets import LONG_STEP_CYCLE
 from runtime.cluster import Cluster
 from runtime.options import Options
 
@@ -56,7 +57,9 @@ def run(loops: Mapping[str, Callable[[Options, Turns], None]]) -> None:
         parser.add_argument("--loop", choices=list(loops))
         parser.add_argument("--steps-per-turn", type=int)
 
-    options = Options.from_command_line(["resnet50"], add_flags, precision="fp32", hang_timeout=0)
+    options = Options.from_command_line(
+        ["resnet50"], add_flags, precision="fp32", hang_timeout=0, horovod_cpu_cycle=LONG_STEP_CYCLE
+    )
     cluster = Cluster.detect()
     if cluster.size > 1:  # a core each
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[cluster.rank]])

@@ -48,7 +48,7 @@ def ours(options: Options, turns: Turns) -> None:
 
 def sums_alone(options: Options, turns: Turns) -> None:
     cluster = Cluster.detect()
-    team = connect(cluster, Device.claim(cluster, "fp32"))
+    team = connect(cluster, Device.claim(cluster, "fp32"), options.horovod_cpu_cycle)
     gradients = team.sum_gradients_of(resnet50(), options.fp16_allreduce)
     while turns.before_step():
         gradients.join_without_samples()

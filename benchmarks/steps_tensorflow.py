@@ -56,7 +56,7 @@ def ours(options: Options, turns: Turns) -> None:
 
 def sums_alone(options: Options, turns: Turns) -> None:
     cluster = Cluster.detect()
-    team = connect(cluster, Device.claim(cluster, "fp32"))
+    team = connect(cluster, Device.claim(cluster, "fp32"), options.horovod_cpu_cycle)
     weights = build_model(options).trainable_weights
     buckets = Buckets(weights).pack([each.value for each in weights])
     while turns.before_step():

@@ -103,8 +103,8 @@ def run_cases(loop, starter, train):
     connect, cluster, outputs = loop.connect, Cluster.detect(), Path("outputs").resolve()
 
     @functools.cache
-    def connect_once(cluster, device):
-        team = connect(cluster, device)
+    def connect_once(*arguments):
+        team = connect(*arguments)
         team.close = lambda: None
         return team
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from runtime.buckets import LONG_STEP_CYCLE
 from runtime.errors import Refusal
 from runtime.metrics import Metrics
 from runtime.options import Options, whole_number
@@ -24,7 +25,13 @@ SMALLEST_IMAGE_SIZE = {"resnet50": 32, "resnet101": 32, "vgg16": 32, "inception_
 
 def parse_options(models: Iterable[str]) -> Options:
     # A low rate, since these networks diverge without a warm-up of the learning rate.
-    options = Options.from_command_line(models, _add_flags, per_worker_batch=32, learning_rate=1e-4)
+    options = Options.from_command_line(
+        models,
+        _add_flags,
+        per_worker_batch=32,
+        learning_rate=1e-4,
+        horovod_cpu_cycle=LONG_STEP_CYCLE,
+    )
     options.image_size = options.image_size or USUAL_IMAGE_SIZE.get(options.model, 224)
     return options
 

@@ -8,6 +8,9 @@ import os
 from collections.abc import Hashable, Sequence
 
 BUCKET_BYTES = 25 * 2**20
+# Horovod's workers look for sums once in so many milliseconds. A sum waits for the next look, but
+# on a CPU each look takes time from the computation.
+SHORT_STEP_CYCLE, LONG_STEP_CYCLE, IDLE_CYCLE = 3, 20, 100
 # Small gradients would vanish in fp16, so --fp16-allreduce scales the loss. The scale adapts from
 # here, which is low enough that the first steps are not skipped for an overflow.
 FIRST_ALLREDUCE_SCALE = 2.0**10
@@ -27,9 +30,9 @@ def lay_out(weights: Sequence[tuple[Hashable, int]]) -> list[list[int]]:
     return buckets
 
 
-def configure_horovod(workers: int, on_gpu: bool) -> None:
+def configure_horovod(workers: int, on_gpu: bool, cpu_cycle: float) -> None:
     """Call before hvd.init(). Stops it from packing the buckets anew, and from wasting a core."""
     os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
     os.environ["HOROVOD_AUTOTUNE"] = "0"
-    # Its thread wakes once in so many milliseconds, and each time holds up a CPU's computation.
-    os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if workers == 1 else "1" if on_gpu else "5")
+    cycle = IDLE_CYCLE if workers == 1 else 1 if on_gpu else cpu_cycle
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", str(cycle))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runtime.buckets import SHORT_STEP_CYCLE
 from runtime.plan import Plan
 from runtime.run_folder import new_run_id
 
@@ -41,6 +42,7 @@ class Options(argparse.Namespace):
     compile_model: bool
     fp16_allreduce: bool
     copy_stream: bool
+    horovod_cpu_cycle: float
     loader_processes: int | None
     skip_bad_samples: bool
     time_loader: bool
@@ -160,6 +162,7 @@ def _parser(models: list[str]) -> argparse.ArgumentParser:
     add("--compile-model", action="store_true", help="with torch.compile, or XLA for Keras")
     add("--fp16-allreduce", action="store_true", help="halve the bytes that workers exchange")
     add("--copy-stream", action="store_true", help="copy inputs while the GPU is still computing")
+    add("--horovod-cpu-cycle", type=_rate, default=SHORT_STEP_CYCLE, metavar="MILLISECONDS")
     add("--loader-processes", **from_zero, help="per worker; 0 loads in the worker itself")
     add("--max-samples", **count, help="use only this many of each split, for a quick try")
     add("--checkpoint-every", **count, help="in steps; by default it goes by time")

@@ -16,7 +16,7 @@ CONTENT = ("the training data", "the validation data")
 # These change where or how a run goes, or are checked under another name.
 HARMLESS = {"data", "run_dir", "steps", "epochs_given", "batch_size", "loader_processes", "trace"}
 HARMLESS |= {"audit", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "hang_timeout"}
-HARMLESS |= {"batch_is_fixed", "allow_changed_data", "copy_stream"}
+HARMLESS |= {"batch_is_fixed", "allow_changed_data", "copy_stream", "horovod_cpu_cycle"}
 
 
 def describe(options: Options, plan: Plan, data: Data, shapes: Mapping[str, Any]) -> dict[str, Any]:

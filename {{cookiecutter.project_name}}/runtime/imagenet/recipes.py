@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from runtime.buckets import LONG_STEP_CYCLE
 from runtime.options import AddFlags, Options
 from runtime.plan import Plan
 from runtime.schedule import Schedule, warmup_cosine
@@ -56,6 +57,7 @@ def parse_options(
         per_worker_batch=STATISTICS_BATCH,
         learning_rate=None,
         image_size=224,
+        horovod_cpu_cycle=LONG_STEP_CYCLE,
         weights_may_be_a_name=True,
     )
     recipe = RECIPES[options.recipe]

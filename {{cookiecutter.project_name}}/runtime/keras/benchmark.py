@@ -21,7 +21,7 @@ def benchmark(
 ) -> None:
     with running(options) as run:
         device = Device.claim(run.cluster, options.precision)
-        team = connect(run.cluster, device)
+        team = connect(run.cluster, device, options.horovod_cpu_cycle)
         plan, warmup_steps = plan_steps(options, team.size)
         device.seed(options.seed)
         model = build_model(options)

@@ -54,7 +54,7 @@ def train(
         data = load_data(options).at_most(options.max_samples)
         data.check(options)
         loader = Loader(data, run, device)
-        team = connect(run.cluster, device)
+        team = connect(run.cluster, device, options.horovod_cpu_cycle)
         keeper = Keeper(run, team, state.to_array, state.from_array)
         plan = options.plan(len(data.train), team.size)
         if options.time_loader:

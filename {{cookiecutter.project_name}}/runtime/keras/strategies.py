@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from runtime import machine, watchdog
-from runtime.buckets import configure_horovod, lay_out
+from runtime.buckets import SHORT_STEP_CYCLE, configure_horovod, lay_out
 from runtime.cluster import Cluster
 from runtime.errors import Refusal
 from runtime.keras.device import Device
@@ -25,10 +25,10 @@ class Strategy(Team, Protocol):
     def close(self) -> None: ...
 
 
-def connect(cluster: Cluster, device: Device) -> Strategy:
+def connect(cluster: Cluster, device: Device, cpu_cycle: float = SHORT_STEP_CYCLE) -> Strategy:
     if cluster.strategy == "horovod":
-        horovod = Horovod(cluster, device)
-        return horovod if horovod.size > 1 else Alone()
+        horovod = Horovod(cluster, device, cpu_cycle)
+        return horovod if horovod.size > 1 else Alone()  # which waits for no cycle
     if cluster.strategy == "native":
         return Native(cluster, device)
     cluster.check_size("the environment", 1)
@@ -78,7 +78,7 @@ def copy_from_rank_0(strategy: Strategy, variables: Sequence[keras.Variable]) ->
 
 
 class Horovod:
-    def __init__(self, cluster: Cluster, device: Device) -> None:
+    def __init__(self, cluster: Cluster, device: Device, cpu_cycle: float) -> None:
         try:
             import horovod.tensorflow as hvd
         except (ImportError, tf.errors.NotFoundError) as error:
@@ -87,7 +87,7 @@ class Horovod:
                 "environments/build_horovod.py` with this Python, or use --strategy native."
             ) from error
         cluster.check_mpi(hvd.mpi_built())
-        configure_horovod(cluster.size, device.is_gpu)
+        configure_horovod(cluster.size, device.is_gpu, cpu_cycle)
         hvd.init()
         cluster.check_size("Horovod", hvd.size())
         machine.warn_without_nccl(device.is_gpu, hvd.nccl_built())

@@ -53,7 +53,7 @@ def train(
     with running(options) as run:
         origin = Origin("pytorch", run.cluster.rank)
         device = Device.claim(run.cluster, options.precision)
-        team = connect(run.cluster, device)
+        team = connect(run.cluster, device, options.horovod_cpu_cycle)
         keeper = Keeper(run, team, state.to_array, state.from_array)
         device.seed(derive_seed(options.seed, "data"))
         data = load_data(options).at_most(options.max_samples)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runtime import machine, watchdog
-from runtime.buckets import configure_horovod
+from runtime.buckets import SHORT_STEP_CYCLE, configure_horovod, lay_out
 from runtime.cluster import Cluster
 from runtime.errors import Refusal
 from runtime.pytorch.device import Device
@@ -29,10 +29,10 @@ class Strategy(Team, Protocol):
     def close(self) -> None: ...
 
 
-def connect(cluster: Cluster, device: Device) -> Strategy:
+def connect(cluster: Cluster, device: Device, cpu_cycle: float = SHORT_STEP_CYCLE) -> Strategy:
     if cluster.strategy == "horovod":
-        horovod = Horovod(cluster, device)
-        return horovod if horovod.size > 1 else Alone()
+        horovod = Horovod(cluster, device, cpu_cycle)
+        return horovod if horovod.size > 1 else Alone()  # which waits for no cycle
     if cluster.strategy == "native":
         return Native(cluster, device)
     cluster.check_size("the environment", 1)
@@ -41,16 +41,20 @@ def connect(cluster: Cluster, device: Device) -> Strategy:
 
 @torch.no_grad()
 def copy_from_rank_0(strategy: Strategy, tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        if strategy.size > 1 and tensor.numel():
-            watchdog.meeting()
-            # As bytes, because no engine takes every type.
-            received = strategy.broadcast(tensor.flatten().clone().view(torch.uint8))
-            tensor.copy_(received.view(tensor.dtype).view(tensor.shape))
+    sent = [each for each in tensors if strategy.size > 1 and each.numel()]
+    for indices in lay_out([((each.dtype, each.device), each.nbytes) for each in sent]):
+        members = [sent[index] for index in indices]
+        bucket = torch.cat([each.flatten() for each in members])
+        watchdog.meeting()
+        # As bytes, because no engine takes every type.
+        received = strategy.broadcast(bucket.view(torch.uint8)).view(bucket.dtype)
+        pieces = received.split([each.numel() for each in members])
+        for member, piece in zip(members, pieces, strict=True):
+            member.copy_(piece.view(member.shape))
 
 
 class Horovod:
-    def __init__(self, cluster: Cluster, device: Device) -> None:
+    def __init__(self, cluster: Cluster, device: Device, cpu_cycle: float) -> None:
         try:
             import horovod.torch as hvd
 
@@ -61,7 +65,7 @@ class Horovod:
                 "environments/build_horovod.py` with this Python, or use --strategy native."
             ) from error
         cluster.check_mpi(has_mpi)
-        configure_horovod(cluster.size, device.is_gpu)
+        configure_horovod(cluster.size, device.is_gpu, cpu_cycle)
         hvd.init()
         cluster.check_size("Horovod", hvd.size())
         machine.warn_without_nccl(device.is_gpu, hvd.nccl_built())
