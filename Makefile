@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A generated project whose environment the tests and benchmarks borrow.
 PROJECT := .build/project
+ANSWERS := backend=all
 GPU_PROJECT := .build/gpu
 # For `make demo ARGS="--strategy native"`, or `make test ARGS="-k answers"`.
 ARGS ?=
@@ -37,15 +38,13 @@ benchmark: training-environment services ## Run benchmarks/NAME.py; docs/measure
 	cd $(PROJECT) && .venv/bin/python ../../benchmarks/$(NAME).py $(ARGS)
 
 benchmark-gpu: .venv/installed ## ResNet-50 from the JPEGs in ARGS on one GPU, beside a plain loop
-	test -d $(GPU_PROJECT) || $(BIN)/cookiecutter . --no-input --output-dir .build \
-	  project_name=gpu type=pytorch_imagenet backend=local >/dev/null
-	$(MAKE) -C $(GPU_PROJECT) install
+	$(MAKE) project PROJECT=$(GPU_PROJECT) ANSWERS="type=pytorch_imagenet backend=local"
 	cd $(GPU_PROJECT) && export DDL_STRATEGY=native && .venv/bin/inv environments.install && \
 	  .venv/bin/python ../../benchmarks/gpu.py $(ARGS)
 
 project: .venv/installed
 	rm -rf .build/new
-	$(BIN)/cookiecutter . --no-input --output-dir .build/new project_name=project backend=all >/dev/null
+	$(BIN)/cookiecutter . --no-input --output-dir .build/new project_name=project $(ANSWERS) >/dev/null
 	mkdir -p $(PROJECT)
 	find $(PROJECT) -mindepth 1 -maxdepth 1 ! -name .venv ! -name .mypy_cache -exec rm -rf {} +
 	cp -R .build/new/project/. $(PROJECT)

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from turns import spread
+from turns import ratios, spread
 
 NAME_THE_DEVICE = """from torch import cuda
 print(cuda.get_device_name() if cuda.is_available() else "No GPU")"""
@@ -30,12 +30,15 @@ def time_plain_loop(options: argparse.Namespace) -> list[float]:
     import torch
     from torchvision import datasets, models, transforms
 
+    sys.path.insert(0, os.getcwd())  # the generated project
+    from runtime.machine import usable_cores
+
     place = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
     cropping = [transforms.RandomResizedCrop(options.image_size), transforms.RandomHorizontalFlip()]
     scaling = [transforms.ToTensor(), transforms.Normalize([0.45] * 3, [0.23] * 3)]
     images = datasets.ImageFolder(options.folder / "train", transforms.Compose(cropping + scaling))
-    cores = len(os.sched_getaffinity(0))
+    cores = min(16, usable_cores())  # as many as ours
     loader = torch.utils.data.DataLoader(
         images, options.batch, shuffle=True, num_workers=cores, pin_memory=place == "cuda"
     )
@@ -81,7 +84,7 @@ def time_ours(options: argparse.Namespace, tuning: list[str]) -> list[float]:
 def python(*arguments: object) -> str:
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
-        sys.exit(done.stdout + done.stderr)
+        raise ChildProcessError(done.stdout + done.stderr)
     return done.stdout
 
 
@@ -99,9 +102,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="resnet50")
-    for flag, default in {"batch": 256, "image-size": 224, "steps": 200, "turns": 3}.items():
+    for flag, default in {"batch": 256, "image-size": 224, "steps": 1000, "turns": 3}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    parser.add_argument("--warmup", type=int, default=60, help="steps that drain the prefetching")
+    parser.add_argument("--warmup", type=int, default=300, help="steps that drain the prefetching")
     parser.add_argument("--plain-on", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.plain_on:
@@ -115,15 +118,30 @@ def main() -> None:
             options.folder, Path(folder), options.batch * (options.warmup + options.steps)
         )
         options.folder = Path(folder)
-        for _ in range(options.turns):
-            results["plain"].append(json.loads(python(*sys.argv, "--plain-on", folder)))
-            for name, tuning in TUNINGS.items():
-                results[name].append(time_ours(options, tuning))
-    plain = statistics.median(speed for speed, _ in results["plain"])
+        for name in list(results) * options.turns:
+            if name not in results:
+                continue
+            try:
+                if name == "plain":
+                    speed, wait = json.loads(python(*sys.argv, "--plain-on", folder))
+                else:
+                    speed, wait = time_ours(options, TUNINGS[name])
+            except ChildProcessError as error:  # the other rows are still worth their time
+                print(f"{name} has failed:\n{error}", file=sys.stderr)
+                del results[name]
+                continue
+            results[name].append([speed, wait])
+            print(f"{name}: {speed:.0f} images/s", file=sys.stderr)
+    report(results)
+    sys.exit(len(results) <= len(TUNINGS))
+
+
+def report(results: dict[str, list[list[float]]]) -> None:
+    plain = [speed for speed, _ in results.get("plain", [])]
     for name, turns in results.items():
         speeds, waits = zip(*turns, strict=True)
-        ratio = statistics.median(speeds) / plain
-        print(f"{name:26} {spread(speeds, '.0f')} /s, {ratio:.2f}x, waits {spread(waits, '.1%')}")
+        ratio = f", {spread(ratios(speeds, plain))}x" if plain else ""
+        print(f"{name:26} {spread(speeds, '.0f')} images/s{ratio}, waits {spread(waits, '.1%')}")
 
 
 if __name__ == "__main__":

@@ -185,6 +185,14 @@ def submit_starter(project, framework, strategy, **options):
     return project.submit(task, *how, arguments=TWENTY_STEPS, **options)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("framework", "strategy"), EVERY_PAIR)
+def test_compiled_workers_end_where_a_plain_one_does(project, alone, framework, strategy):
+    task = [f"{PREFIX[framework]}-experiment.submit.local.synthetic", "--strategy", strategy]
+    run = project.submit(*task, "--processes", 2, arguments=[*TWENTY_STEPS, "--compile-model"])
+    assert run.distance(alone(f"{framework}_experiment", *TWENTY_STEPS)) < 1e-4
+
+
 @crossed_pairs
 def test_without_the_all_reduce_the_run_stops_and_the_weights_would_differ(
     own_project, alone, framework, strategy

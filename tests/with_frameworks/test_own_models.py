@@ -51,6 +51,20 @@ def test_a_compiled_module_learns_what_the_plain_one_does(flags, metrics_of):
     assert runs[1] == pytest.approx(runs[0], rel=1e-4)
 
 
+def test_a_compiled_module_keeps_its_fp32_part_in_fp32(flags):
+    class Exact(nn.Linear):
+        def forward(self, inputs):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(inputs)
+
+    weights = []
+    for tuning in ([], ["--compile-model"]):
+        nn.init.zeros_((model := Exact(4, 1, bias=False)).weight)
+        train_pytorch(flags("--steps", "2", "--precision", "bf16", *tuning), model)
+        weights.append(model.weight.detach())
+    torch.testing.assert_close(*weights)
+
+
 def test_a_keras_model_under_xla_learns_what_the_plain_one_does(flags, metrics_of):
     class Notes(keras.layers.Layer):
         def call(self, inputs):

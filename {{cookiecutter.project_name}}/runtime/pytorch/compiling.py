@@ -18,6 +18,8 @@ class Compiled(nn.Module):
         # Left to decide, PyTorch goes by the shapes so far, of which a resumed run has seen fewer.
         self._forward = torch.compile(model.__call__, dynamic=lengths_vary)
         torch._dynamo.config.recompile_limit = SHAPES_TO_COMPILE
+        # Else the model's fp32 parts would get their gradients in half precision.
+        torch._functorch.config.backward_pass_autocast = "off"
 
     def forward(self, inputs: Any) -> Any:
         try:

@@ -5,6 +5,7 @@ sample goes where, and never the load on the machine.
 """
 
 import argparse
+import logging
 import math
 import random
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from runtime.errors import BadSample, Refusal, TrainingError
 from runtime.imagenet.crops import Crop, RandomCrops
 from runtime.pytorch.device import Device
 from runtime.samples import Dataset, Reader, Sample, Spread
+
+log = logging.getLogger(__name__)
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
@@ -99,9 +102,14 @@ def _stack(stack: Callable[[list[Sample]], Any], samples: list[Sample]) -> Any:
 
 def _cut_out(crops: list[Any], place: torch.device) -> list[Tensor]:
     files = [torch.frombuffer(bytearray(crop.picture.content), dtype=torch.uint8) for crop in crops]
+    if place.type == "cuda":  # nvJPEG heeds no stream, and would overwrite memory still in use
+        torch.cuda.current_stream().synchronize()
     try:
         images = decode_jpeg(files, ImageReadMode.RGB, place)
-    except RuntimeError:  # it does not say which one; ours takes more kinds, or names the bad one
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as failure:  # ours takes more kinds, or names the bad one
+        log.warning("Warning: the CPU decodes this batch, since the GPU could not: %s", failure)
         try:
             return [torch.from_numpy(crop.pixels()) for crop in crops]
         except BadSample as error:

@@ -39,7 +39,8 @@ class Loader:
             self.pool = ReaderPool(
                 self._source, processes, _TensorPickler, lambda: torch.set_num_threads(1), self._pin
             )
-        self._stream = device.side_stream() if run.options.copy_stream else None
+        # A decoder waits for its stream, which must not be the one that the steps run on.
+        self._stream = device.side_stream() if run.options.copy_stream or decoder else None
 
     def load(self, shares: Callable[[], Iterable[Share]]) -> Iterator[Loaded]:
         in_this_process = (self._pin(unpack(self._source[share])) for share in shares())
@@ -55,9 +56,8 @@ class Loader:
             decoded = self.decoder.finish(inputs, self.device) if self.decoder else inputs
             return self.device.put(decoded)
 
-        if self._stream:
-            return self.device.make_on(self._stream, move)
-        return move() if self.decoder else inputs  # the trainer moves one micro-batch at a time
+        # Without a side stream, the trainer moves one micro-batch at a time.
+        return inputs if self._stream is None else self.device.make_on(self._stream, move)
 
     def _pin(self, loaded: Loaded) -> Loaded:
         return loaded[0], self.device.pin(loaded[1])

@@ -82,11 +82,12 @@ class Trainer:
         ]
         self.rates_set: list[float] | None = self.base_rates  # None once a hook has taken over
         stepped = Compiled(model, lengths_vary) if tuning.compile_model else model
-        self._connect = partial(strategy.sum_gradients_of, stepped, tuning.fp16_allreduce)
+        compress = tuning.fp16_allreduce and strategy.size > 1
+        self._connect = partial(strategy.sum_gradients_of, stepped, compress)
         self.gradients = self._connect()
         self._trainable = [each.requires_grad for each in model.parameters()]
         self.scaler = torch.amp.GradScaler(device.place.type, enabled=device.precision == "fp16")
-        if tuning.fp16_allreduce and not self.scaler.is_enabled():
+        if compress and not self.scaler.is_enabled():
             self.scaler = torch.amp.GradScaler(device.place.type, FIRST_ALLREDUCE_SCALE)
         self.scaler.scale(self._empty_row())  # sets the scaler up on workers that start idle
         if self.scaler.is_enabled():
