@@ -45,6 +45,8 @@ class Training:
         self.listener = socket.create_server(self.address, family=socket.AF_UNIX)
         self.listener.settimeout(1)
         self.count = contender.workers
+        # Suspended, MultiWorkerMirroredStrategy misses its heartbeats and gives up.
+        self.stays_awake = (contender.framework, contender.strategy) == ("tensorflow", "native")
         self.workers: list[Any] = []
         self.processes: list[psutil.Process] = []
         script = Path(__file__).with_name(f"steps_{contender.framework}.py")
@@ -66,7 +68,7 @@ class Training:
                 sys.exit(self.log.read_text())
             with suppress(TimeoutError):
                 self.workers.append(self.listener.accept()[0].makefile("rw"))
-        self.processes = self._find_processes()
+        self.processes = [] if self.stays_awake else self._find_processes()
         self._listen()
 
     def turn(self) -> float:
