@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import runpy
+import signal
 import subprocess
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from slurm_cluster import running_slurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and the tasks that we interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
