@@ -96,6 +96,7 @@ class Execution:
             self.state = outcome
         except Exception:
             self.azure.server.errors.append(traceback.format_exc())
+            self.send(signal.SIGKILL)  # or the job would keep its ports from the next tests
             self.state = "failed"
 
     def end(self, how, number=signal.SIGKILL):

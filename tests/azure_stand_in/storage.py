@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
 
-from azure.storage.blob import BlobServiceClient
+from azure.storage.blob import BlobServiceClient, LinearRetry
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -83,7 +83,9 @@ class Azurite:
     def service(self, account):
         key = {"account_name": account, "account_key": KEY}
         options = {"connection_verify": str(self.certificate), "use_env_settings": False}
-        return BlobServiceClient(self.url(account), key, retry_total=0, **options)
+        # Azurite closes a connection that is idle for 5 s, even as a request sets out on it.
+        retries = LinearRetry(backoff=1, random_jitter_range=0, retry_total=3)
+        return BlobServiceClient(self.url(account), key, retry_policy=retries, **options)
 
     def container(self, account, name):
         return self.service(account).get_container_client(name)
