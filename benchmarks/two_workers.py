@@ -4,6 +4,7 @@ Over loopback a sum is work for the same cores, so the backward pass can hide no
 slows the network down instead, and shows how much of that wait is hidden.
 """
 
+import argparse
 import shlex
 
 from turns import Contender, parser, race, ratios, spread
@@ -18,32 +19,35 @@ def behind_link(rate: str) -> list[str]:
     return ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]
 
 
+def compare(framework: str, strategy: str, options: argparse.Namespace) -> None:
+    prefix = behind_link(options.link) if options.link else []
+    rows = {"apart": Contender(framework, "apart", "native", 2)}
+    rows["together"] = Contender(framework, "ours", strategy, 2, (), prefix)
+    if options.link:
+        rows["in fp16"] = Contender(framework, "ours", strategy, 2, ["--fp16-allreduce"], prefix)
+        rows["sums alone"] = Contender(framework, "sums", strategy, 2, (), prefix)
+    seconds = race(rows, options)
+    print(f"{framework}, {strategy}")
+    for name, each in seconds.items():
+        line = f"  {name:10} {spread(each)} s a step"
+        if name in ("together", "in fp16"):
+            line += f", {spread(ratios(seconds['apart'], each), '.0%')} of the speed apart"
+        print(line, flush=True)
+    if options.link:
+        turns = zip(seconds["apart"], seconds["together"], seconds["sums alone"], strict=True)
+        hidden = [1 - (together - apart) / sums for apart, together, sums in turns]
+        print(f"  {spread(hidden, '.0%')} of the sums hidden", flush=True)
+
+
 def main() -> None:
-    flags = parser(__doc__, batch=16, turns=5)
-    flags.add_argument("--link", metavar="RATE", help="such as 2gbit; needs unshare, ip and tc")
+    flags = parser(__doc__, batch=8, turns=9)
+    flags.add_argument("--link", metavar="RATE", help="such as 500mbit; needs unshare, ip and tc")
     flags.add_argument("--strategies", nargs="+", default=STRATEGIES)
     options = flags.parse_args()
-    prefix = behind_link(options.link) if options.link else []
+    # One strategy at a time: a race takes 13 GB or more, and a full memory distorts the times.
     for framework in options.frameworks:
-        rows = {"apart": Contender(framework, "apart", "native", 2)}
-        for name in options.strategies:
-            rows[name] = Contender(framework, "ours", name, 2, (), prefix)
-            if options.link:
-                rows[f"{name} fp16"] = Contender(
-                    framework, "ours", name, 2, ["--fp16-allreduce"], prefix
-                )
-                rows[f"{name} sums"] = Contender(framework, "sums", name, 2, (), prefix)
-        seconds = race(rows, options)
-        apart = seconds["apart"]
-        print(framework)
-        for name, each in seconds.items():
-            line = f"  {name:13} {spread(each)} s a step"
-            if name != "apart" and not name.endswith("sums"):
-                line += f", {spread(ratios(apart, each), '.0%')} of the speed apart"
-            if sums := seconds.get(f"{name} sums"):
-                hidden = [1 - (b - a) / s for a, b, s in zip(apart, each, sums, strict=True)]
-                line += f", {spread(hidden, '.0%')} of the sums hidden"
-            print(line, flush=True)
+        for strategy in options.strategies:
+            compare(framework, strategy, options)
 
 
 if __name__ == "__main__":
