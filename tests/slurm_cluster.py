@@ -5,6 +5,7 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import psutil
 from azure_stand_in.storage import free_port
 from projects import TESTS, require, wait_until
 
+BRIDGE = f"ddl{os.getpid()}"
 NODES = ["gpu009", "gpu010"]  # Slurm lists them as gpu[009-010]
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "sshd", "ssh")
 CONFIGURATION = """\
@@ -77,6 +79,16 @@ class Slurm:
         names = ",".join(each["name"] for each in run.record["submissions"])
         return self("squeue", "-h", "--name", names, "-o", field)
 
+    @contextmanager
+    def holding_port(self, port):
+        """On the first node, as a program that Slurm knows nothing of."""
+        hold = f"import socket; held = socket.create_server(('', {port})); print(); input()"
+        command = ["ip", "netns", "exec", f"{BRIDGE}n2", sys.executable, "-uc", hold]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+            assert holder.stdout.readline()
+            yield
+            holder.communicate(b"\n")
+
 
 @contextmanager
 def running_slurm():
@@ -114,26 +126,13 @@ def running_slurm():
         start(found["munged"], "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
         wait_until((folder / "munge.socket").exists, 20)
 
-        bridge = f"ddl{os.getpid()}"
-        ip("link", "add", bridge, "up", "type", "bridge", undo=["link", "delete", bridge])
-        ip("address", "add", f"{slurm.network}.1/24", "dev", bridge)
+        ip("link", "add", BRIDGE, "up", "type", "bridge", undo=["link", "delete", BRIDGE])
+        ip("address", "add", f"{slurm.network}.1/24", "dev", BRIDGE)
         for number, node in enumerate(NODES, start=2):
-            space = f"{bridge}n{number}"  # with no route to anywhere else
+            space = f"{BRIDGE}n{number}"  # with no route to anywhere else
             ip("netns", "add", space, undo=["netns", "delete", space])
-            ip(
-                "link",
-                "add",
-                space,
-                "up",
-                "master",
-                bridge,
-                "type",
-                "veth",
-                "peer",
-                "eth0",
-                "netns",
-                space,
-            )
+            cable = ["type", "veth", "peer", "eth0", "netns", space]
+            ip("link", "add", space, "up", "master", BRIDGE, *cable)
             ip("-n", space, "address", "add", f"{slurm.network}.{number}/24", "dev", "eth0")
             for device in ("lo", "eth0"):
                 ip("-n", space, "link", "set", device, "up")

@@ -161,6 +161,7 @@ def test_a_newline_in_a_setting_adds_no_directive_or_command(tmp_path):
         (["--time-limit", "90"], {}, "with its unit"),
         (["--", "--learning_rate", "1"], {}, "Did you mean --learning-rate?"),
         (["--env", "A=hf_" + "x" * 34], {}, "holds an access token"),
+        (["--env", "MASTER_PORT=70000"], {}, "a number up to 65535"),
     ],
 )
 def test_check_finds_it_and_a_submission_is_refused(project, flags, settings, words):

@@ -104,6 +104,17 @@ def test_it_requeues_itself_where_preemption_would_cancel_it(slurm_cluster, on_s
     assert "This is start 2" in on_slurm.inv("logs", run.path.name).stdout
 
 
+@pytest.mark.full
+def test_a_taken_port_is_named_with_the_way_to_another(slurm_cluster, on_slurm):
+    how = ["--node-count", 2, "--strategy", "horovod", "--env", "MASTER_PORT=11000"]
+    with slurm_cluster.slurm.holding_port(11000):
+        run = on_slurm.submit(starter("pytorch"), *how, arguments=TWENTY_STEPS, status=1)
+    assert "port 11000" in run.output
+    assert "--env MASTER_PORT=N" in run.output
+    on_slurm.inv("resume", run.path.name, "--env", "MASTER_PORT=")
+    assert on_slurm.record_of(run)["status"] == "completed"
+
+
 def test_what_slurm_would_refuse_is_found_before_anything_is_sent(on_slurm):
     assert "TIME_LIMIT=10m" in on_slurm.inv("check", status=1, DDL_SLURM_PARTITION="urgent").stdout
     run = on_slurm.submit(starter("pytorch"), status=2, DDL_SLURM_PARTITION="none")

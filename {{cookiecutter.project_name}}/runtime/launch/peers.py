@@ -87,7 +87,13 @@ class Peers:
         http_server.find_port = lambda make_server: (make_server(("", self.port)), self.port)
         http_server.RendezvousHTTPServer.request_queue_size = max(128, self.size)
         server = http_server.RendezvousServer()
-        server.start()
+        try:
+            server.start()
+        except OSError as error:
+            raise TrainingError(
+                f"The workers cannot meet on port {self.port} of {self.hosts[0]}: "
+                f"{error.strerror}. Choose another with --env MASTER_PORT=N."
+            ) from error
         slots = [HostInfo(f"node-{node}", self.per_node) for node in range(len(self.hosts))]
         server.init(get_host_assignments(slots, self.size))
 

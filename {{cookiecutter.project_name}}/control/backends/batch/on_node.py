@@ -33,7 +33,7 @@ def main(action: str) -> int:
     if len(hosts) != orders.nodes:
         raise TrainingError(f"The job asks for {orders.nodes} nodes, and Batch lists {hosts}.")
     per_node = orders.processes or len(visible_gpus()) or 1
-    peers = Peers(hosts, per_node, int(orders.variables.get("MASTER_PORT", PORT)))
+    peers = Peers(hosts, per_node, int(orders.variables.get("MASTER_PORT") or PORT))
     disk = Path(tempfile.mkdtemp(prefix="disk-", dir=os.environ["AZ_BATCH_TASK_WORKING_DIR"]))
     run = RunFolder(folder, disk / "run")
     sent = begin_attempt(run, submission, peers.size, leads=index == 0)

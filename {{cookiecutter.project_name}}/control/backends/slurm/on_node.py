@@ -43,7 +43,7 @@ def work(run: RunFolder, submission: str, orders: Orders, per_node: int) -> int:
     names, job_id = os.environ["DDL_HOSTS"].split(), int(os.environ["SLURM_JOB_ID"])
     addresses = dict(line.split() for line in os.environ["DDL_ADDRESSES"].splitlines())
     # Jobs that share a node have different numbers, and so almost always different ports.
-    port = int(orders.variables.get("MASTER_PORT", FIRST_PORT + job_id % PORT_BLOCKS * PORTS))
+    port = int(orders.variables.get("MASTER_PORT") or FIRST_PORT + job_id % PORT_BLOCKS * PORTS)
     peers = Peers([addresses.get(name, name) for name in names], per_node, port)
     node_name = os.environ["SLURMD_NODENAME"]
     rank = names.index(node_name) * per_node + int(os.environ["SLURM_LOCALID"])
