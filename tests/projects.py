@@ -99,6 +99,9 @@ class Project:
             "PYTHONPATH": str(TESTS / "guard"),
             "DDL_TRAINING_PYTHON": str(BIN / "python"),
             "CUDA_VISIBLE_DEVICES": "",
+            # Those of `make test ARGS=...` are not meant for the project's own make.
+            "ARGS": None,
+            "MAKEFLAGS": None,
         }
         merged = {
             key: str(value)
