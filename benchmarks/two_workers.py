@@ -44,7 +44,7 @@ def main() -> None:
     flags.add_argument("--link", metavar="RATE", help="such as 500mbit; needs unshare, ip and tc")
     flags.add_argument("--strategies", nargs="+", default=STRATEGIES)
     options = flags.parse_args()
-    # One strategy at a time: a race takes 13 GB or more, and a full memory distorts the times.
+    # One strategy at a time: with --link, its four rows already take 13 GB.
     for framework in options.frameworks:
         for strategy in options.strategies:
             compare(framework, strategy, options)

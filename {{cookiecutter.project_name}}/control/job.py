@@ -53,7 +53,7 @@ def parse_variables(assignments: Iterable[str]) -> dict[str, str]:
         name, equals, value = assignment.partition("=")
         if not equals or not VARIABLE_NAME.fullmatch(name):
             raise Refusal(f"--env {name!r} must be KEY=VALUE, with letters, digits and _ in KEY.")
-        if name == "MASTER_PORT" and value and not (value.isdecimal() and int(value) < 2**16):
+        if name == "MASTER_PORT" and value and not (value.isdecimal() and int(value) <= 65535):
             raise Refusal(f"--env MASTER_PORT is {value!r}; it must be a number up to 65535.")
         variables[name] = value
     return variables
